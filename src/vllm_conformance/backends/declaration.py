@@ -1,0 +1,130 @@
+"""What a backend says about itself. A declaration holds facts: it cannot set an outcome or a tolerance."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DTYPES = ("bfloat16", "float16", "float32")
+# The head size of the core models. A backend that lacks it names real checkpoints in their place.
+PORTABLE_HEAD_SIZE = 64
+
+Capability = Literal[
+    "prompt-logprobs",
+    "seeds",
+    "allowed-token-ids",
+    "torch-layers",
+    "lora",
+    "ngram-speculation",
+    "draft-model",
+    "tensor-parallel",
+    "fp8-kv-cache",
+]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The signals that a mode leaves in every engine step, on every rank. Probes define the signals."""
+
+    any_of: tuple[str, ...]
+    none_of: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    prefill: Proof
+    decode: Proof
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    # Who wraps the layers in torch.compile, one by one: the suite, the backend itself, or nobody.
+    regional: Literal["suite", "backend"] | None = None
+    # "module:Class" of each Probe that this mode needs beside the backend's.
+    probes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_logprobs: int = 20
+    head_sizes: tuple[int, ...] | None = None
+    # None leaves the block size to the platform, whose choice reaches its production kernels.
+    block_size: int | None = None
+    # Each capability that the backend lacks, with the reason that the report shows.
+    lacks: Mapping[Capability, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """By design, a model with `trait` is served in mode `to` when one of `modes` is asked for."""
+
+    trait: str
+    modes: tuple[str, ...]
+    to: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    # Qualified names of vLLM platform classes. The declaration nearest in the active class's MRO wins.
+    platforms: tuple[str, ...]
+    modes: tuple[Mode, ...]
+    default_mode: str
+    # The mode that the others are compared to; None where the backend has no true eager mode.
+    baseline: str | None
+    # The usual dtype first.
+    dtypes: tuple[str, ...]
+    # "module:Class" of each Probe that watches every mode.
+    probes: tuple[str, ...]
+    limits: Limits = Limits()
+    fallbacks: tuple[Fallback, ...] = ()
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    # torch's name for the device that holds the weights; None where torch cannot see them.
+    device_type: str | None = None
+    # The variable that limits a process to some devices; None where engines share the host.
+    device_env: str | None = None
+    # Hub ids that replace the built-in models where tiny ones cannot load.
+    checkpoints: tuple[str, ...] = ()
+    # True if a fork of a process that has imported vLLM can boot an engine in any mode.
+    forkable: bool = False
+    # Distributions whose versions identify the build, beside vLLM, its plugins and torch.
+    packages: tuple[str, ...] = ()
+    # What `doctor` advises when the backend is not active.
+    setup_hint: str = ""
+
+    def __post_init__(self) -> None:
+        names = [mode.name for mode in self.modes]
+        named = [self.default_mode, *filter(None, [self.baseline])]
+        named += [name for fallback in self.fallbacks for name in (*fallback.modes, fallback.to)]
+        head_sizes = self.limits.head_sizes or (PORTABLE_HEAD_SIZE,)
+        rules = {
+            "its name must be a lower-case identifier, as it becomes a pytest marker": (
+                re.fullmatch(r"[a-z][a-z0-9_]*", self.name)
+            ),
+            "mode names must be distinct, of lower-case letters, digits and hyphens": (
+                len(set(names)) == len(names) and all(re.fullmatch(r"[a-z0-9-]+", name) for name in names)
+            ),
+            f"it refers to modes that it does not define: {sorted(set(named) - set(names))}": (
+                set(named) <= set(names)
+            ),
+            f"its dtypes must be some of {', '.join(DTYPES)}": (
+                self.dtypes and set(self.dtypes) <= set(DTYPES)
+            ),
+            "each mode needs a signal that proves it ran": (
+                all(mode.prefill.any_of and mode.decode.any_of for mode in self.modes)
+            ),
+            "it needs a probe, or `recompile` would pass on nothing": self.probes,
+            "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs >= 1,
+            f"without head size {PORTABLE_HEAD_SIZE} it must name checkpoints to test": (
+                PORTABLE_HEAD_SIZE in head_sizes or self.checkpoints
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(f"backend {self.name!r}: {rule}")
+
+    def mode(self, name: str) -> Mode:
+        return next(mode for mode in self.modes if mode.name == name)
