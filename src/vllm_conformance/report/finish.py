@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_conformance.report.files import JUNIT, SUMMARY, replace_file
+from vllm_conformance.report.files import JUNIT, PAGE, SUMMARY, refusing_os_errors, replace_file
+from vllm_conformance.report.gate import Ruling, rule
 from vllm_conformance.report.junit import junit_xml
-from vllm_conformance.report.matrix import markdown_matrix
-from vllm_conformance.report.reader import read_report
-from vllm_conformance.report.verdict import judge_run
+from vllm_conformance.report.page import html_page
+from vllm_conformance.report.reader import Report, read_report
+from vllm_conformance.report.summary import markdown_summary
 
 
 def write_views(directory: Path | str) -> None:
-    report = read_report(directory)
-    replace_file(report.directory / JUNIT, junit_xml([report], judge_run(report)))
-    replace_file(report.directory / SUMMARY, markdown_matrix([report]) + "\n")
+    reports = [read_report(directory)]
+    write_ruling(Path(directory), reports, rule(reports, some_shards=True))
+
+
+def write_ruling(directory: Path, reports: Sequence[Report], ruling: Ruling) -> None:
+    with refusing_os_errors(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+    replace_file(directory / JUNIT, junit_xml(reports, ruling.verdict))
+    replace_file(directory / SUMMARY, markdown_summary(reports, ruling))
+    replace_file(directory / PAGE, html_page(reports, ruling, directory))

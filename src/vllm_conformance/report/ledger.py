@@ -27,7 +27,7 @@ def check_vacant(directory: Path | str) -> None:
     with refusing_os_errors(directory):
         if directory.exists() and not directory.is_dir():
             raise UsageError(f"{directory} is a file, and a report is a folder")
-        for name in (RESULTS, *VIEWS):
+        for name in (RESULTS, *VIEWS, _LOG_INDEX):
             if (directory / name).exists():
                 raise UsageError(
                     f"{directory} already holds a report ({name}); "

@@ -1,0 +1,125 @@
+"""The two verdicts on a set of reports, and the findings behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vllm_conformance.report.baseline import builds, compare
+from vllm_conformance.report.coverage import cases_by_backend, missing_shards, refusals, shortfalls
+from vllm_conformance.report.reader import Report
+from vllm_conformance.report.records import standing
+from vllm_conformance.report.text import counted
+from vllm_conformance.report.verdict import Verdict, surprises
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    lines: list[str]
+    fails: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    yes: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Ruling:
+    findings: list[Finding]
+    no_regression: Answer
+    conformant: Answer
+
+    @property
+    def answers(self) -> tuple[Answer, Answer]:
+        return self.no_regression, self.conformant
+
+    @property
+    def verdict(self) -> Verdict:
+        lines = [f"{each.title}: {line}" for each in self.findings if each.fails for line in each.lines]
+        return Verdict(self.no_regression.yes, lines)
+
+
+def rule(
+    reports: Sequence[Report],
+    baseline: Sequence[Report] = (),
+    required: Callable[[str], Sequence[str]] | None = None,
+    profile: str | None = None,
+    *,
+    some_shards: bool = False,
+) -> Ruling:
+    """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
+    refused = refusals(reports)
+    absent_shards = missing_shards(reports)
+    scope = counted(sum(len(report.cases) for report in reports), "case")
+    if not some_shards:
+        refused += absent_shards
+    elif absent_shards:
+        shards = sorted(report.shard for report in reports if report.shard)
+        scope += f" of shard {', '.join(f'{number}/{total}' for number, total in shards)} only"
+    if required is not None:
+        refused += shortfalls(reports, profile or "required", required)
+        scope += f", the whole {profile or 'required'} profile"
+    else:
+        scope += ", not held to a profile"
+
+    unexpected = surprises(reports)
+    findings = [
+        Finding("Refused", refused, fails=True),
+        Finding("Unexpected", unexpected, fails=True),
+        *_against_baseline(baseline, reports),
+        Finding("Notes", _differing_releases(reports), fails=False),
+    ]
+    findings = [finding for finding in findings if finding.lines]
+    failed = [finding.title.lower() for finding in findings if finding.fails]
+    compared = "nothing lost against the baseline" if baseline else "no baseline given"
+    no_regression = Answer(
+        "No regression", not failed, ", ".join(failed) or f"nothing unexpected, {compared}"
+    )
+    return Ruling(findings, no_regression, _conformant(reports, refused, scope))
+
+
+def _conformant(reports: Sequence[Report], refused: list[str], scope: str) -> Answer:
+    if refused:
+        return Answer("Conformant", False, "the reports were refused")
+    objections = {}
+    for backend, cases in cases_by_backend(reports).items():
+        standings = [standing(case) for case in cases]
+        nouns = {
+            "unexpected result": standings.count("unexpected"),
+            "known failure": standings.count("known"),
+        }
+        objections[backend] = " and ".join(counted(number, noun) for noun, number in nouns.items() if number)
+    if any(objections.values()):
+        each = (f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items())
+        return Answer("Conformant", False, "; ".join(each))
+    if any(report.problems for report in reports):
+        return Answer("Conformant", False, "the run reported problems")
+    return Answer("Conformant", True, scope)
+
+
+def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Finding]:
+    if not baseline:
+        return []
+    comparison = compare(baseline, reports)
+    return [
+        # What a baseline lacks cannot be seen to regress.
+        Finding("Baseline refused", [*refusals(baseline), *missing_shards(baseline)], fails=True),
+        Finding("Regressions", comparison.regressions, fails=True),
+        Finding("Vanished", comparison.vanished, fails=True),
+        Finding("Turned unsupported", comparison.turned_unsupported, fails=True),
+        Finding("Fixes", comparison.fixes, fails=False),
+        Finding("Slower", comparison.slower, fails=False),
+        Finding("Build changes", comparison.build_changes, fails=False),
+    ]
+
+
+def _differing_releases(reports: Sequence[Report]) -> list[str]:
+    releases = {name: str(build.get("vllm")).partition("+")[0] for name, build in builds(reports).items()}
+    if len(set(releases.values())) < 2:
+        return []
+    each = ", ".join(f"{name} {release}" for name, release in sorted(releases.items()))
+    return [f"the backends ran different vLLM releases: {each}"]

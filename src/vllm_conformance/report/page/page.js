@@ -1,0 +1,176 @@
+const STANDINGS = ["unexpected", "missing", "known", "pass", "unsupported"];
+const SIGNS = { unexpected: "✕", missing: "?", known: "!", pass: "✓" };
+const CASES_AT_ONCE = 100;
+
+const byId = (id) => document.getElementById(id);
+const report = JSON.parse(byId("data").textContent);
+const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const address = (scope) => `#${scope.split("/").map((part) => encodeURIComponent(part.toWellFormed())).join("/")}`;
+const within = (id, scope) => !scope || `${id}/`.startsWith(`${scope}/`);
+
+// Strings become text nodes here, and nothing on this page is ever parsed as markup.
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+function factTable(pairs) {
+  const text = (value) => (value && typeof value === "object" ? JSON.stringify(value) : figure(value));
+  const row = ([name, value]) => element("tr", {}, element("th", {}, name), element("td", {}, text(value)));
+  return element("table", { className: "facts" }, ...pairs.map(row));
+}
+
+function tally(cases) {
+  const counts = Object.fromEntries(STANDINGS.map((standing) => [standing, 0]));
+  for (const each of cases) counts[each.standing] += 1;
+  return counts;
+}
+
+function answerCard({ question, yes, detail }) {
+  return element("div", { className: `answer ${yes ? "pass" : "unexpected"}` },
+    element("strong", {}, `${question}: ${yes ? "yes" : "no"}`), element("p", {}, detail));
+}
+
+function findingCard({ title, lines, fails }) {
+  return element("details", { className: `card finding ${fails ? "unexpected" : "unsupported"}`, open: fails && lines.length <= 5 },
+    element("summary", {}, title), element("pre", {}, lines.join("\n")));
+}
+
+function matrixEntry(scope, cases) {
+  if (!cases) return element("td", {}, "–");
+  const counts = tally(cases);
+  const present = STANDINGS.filter((standing) => counts[standing]);
+  const applicable = cases.length - counts.unsupported;
+  const title = present.map((standing) => `${counts[standing]} ${standing}`).join(", ");
+  const text = applicable ? `${SIGNS[present[0]]} ${counts.pass}/${applicable}` : "unsupported";
+  const link = element("a", { className: present[0], href: address(scope), title, ariaLabel: `${scope}: ${title}` }, text);
+  return element("td", {}, link);
+}
+
+function environmentFacts({ type, backend, build, variables, ...rest }) {
+  return factTable([build, rest, variables ?? {}].flatMap(Object.entries).map(([name, value]) => [name, value ?? "none"]));
+}
+
+function backendCard({ name, subject, models, modes, environments }) {
+  const cases = report.cases.filter((each) => within(each.id, name));
+  const groups = Map.groupBy(cases, (each) => each.id.split("/", 3).join("/"));
+  const counts = tally(cases);
+  const present = ["pass", "known", "unexpected", "missing", "unsupported"].filter((standing) => counts[standing]);
+  const share = (standing) => {
+    const part = element("span", { className: standing });
+    part.style.flexGrow = counts[standing];
+    return part;
+  };
+  const total = (standing) => element("span", { className: `badge ${standing}` }, `${counts[standing].toLocaleString("en")} ${standing}`);
+  const row = (model) => element("tr", {}, element("th", { scope: "row" }, model),
+    ...modes.map((mode) => `${name}/${model}/${mode}`).map((scope) => matrixEntry(scope, groups.get(scope))));
+  const header = element("tr", {}, ...["model", ...modes].map((text) => element("th", { scope: "col" }, text)));
+  return element("section", { className: "card backend" },
+    element("div", { className: "heading" }, element("h2", {}, name), element("span", { className: "quiet" }, subject)),
+    element("div", { className: "bar" }, ...present.map(share)),
+    element("div", { className: "totals" }, ...present.map(total)),
+    element("div", { className: "scroll" },
+      element("table", { className: "matrix" }, element("thead", {}, header), element("tbody", {}, ...models.map(row)))),
+    environments.length && element("details", { className: "environment" },
+      element("summary", { className: "quiet" }, "Build and environment"), ...environments.map(environmentFacts)));
+}
+
+function caseBody(each) {
+  return element("div", { className: "body" },
+    each.problem && element("p", { className: "callout unexpected" }, each.problem),
+    each.reason && element("p", { className: "callout known" }, `Known failure: ${each.reason} `,
+      each.link && element("a", { href: each.link, rel: "noreferrer" }, each.link)),
+    each.standing === "missing" && element("p", {}, "Planned, but not in the report."),
+    each.message && element("pre", { className: "message" }, each.message),
+    each.plot && errorPlot(each.plot),
+    each.measurements && factTable(Object.entries(each.measurements)),
+    ...(each.notes ?? []).map((note) => element("p", { className: "quiet" }, String(note))),
+    each.reproduce && element("pre", { className: "command", title: "Reproduce this case" }, each.reproduce),
+    element("p", { className: "links" },
+      each.log && element("a", { className: "log", href: each.log }, "Engine log"),
+      element("a", { href: address(each.id) }, "Link to this case"),
+      each.seconds && element("span", { className: "quiet" }, `${figure(each.seconds)} s`)));
+}
+
+function caseRow(each, scope) {
+  const status = each.standing === "known" ? `known ${each.status}` : each.status;
+  const gist = each.problem || each.message?.trim().split("\n", 1)[0];
+  const name = scope && each.id !== scope ? each.id.slice(scope.length + 1) : each.id;
+  const row = element("details", { className: "case", open: each.id === scope },
+    element("summary", {},
+      element("span", { className: `badge ${each.standing}` }, status),
+      element("span", { className: "name" }, name),
+      gist && element("span", { className: "gist" }, gist)));
+  // Built on first opening, which keeps thousands of plots out of the DOM.
+  row.addEventListener("toggle", () => row.append(caseBody(each)), { once: true });
+  return row;
+}
+
+function timings(scope) {
+  const cells = scope ? report.cells.filter((cell) => within(cell.cell, scope)) : [];
+  const step = ([traffic, { median, worst }]) =>
+    [`${traffic} step`, `median ${figure(median * 1000)} ms, worst ${figure(worst * 1000)} ms`];
+  const table = (cell) => factTable([
+    ["engine", `${cell.cell} (${cell.setup ?? "plain"})`],
+    ["boot", `${figure(cell.boot_seconds)} s`],
+    ...Object.entries(cell.steps ?? {}).map(step),
+  ]);
+  if (!cells.length) return [];
+  return [element("details", {}, element("summary", { className: "quiet" }, "Boot and step times"), ...cells.map(table))];
+}
+
+function currentScope() {
+  const fragment = location.hash.slice(1);
+  const scope = new URLSearchParams(`scope=${fragment}`).get("scope");
+  return scope === "all" ? "" : scope;
+}
+
+function showCases() {
+  const scope = currentScope();
+  const words = byId("search").value.toLowerCase().split(/\s+/);
+  const standing = byId("standing").value;
+  const matching = report.cases.filter((each) => within(each.id, scope)
+    && (!standing || each.standing === standing) && words.every((word) => each.searched.includes(word)));
+  const showMore = () => {
+    const shown = byId("cases").childElementCount;
+    byId("cases").append(...matching.slice(shown, shown + CASES_AT_ONCE).map((each) => caseRow(each, scope)));
+    byId("more").hidden = shown + CASES_AT_ONCE >= matching.length;
+  };
+  byId("scope").textContent = scope.replaceAll("/", " / ") || "All cases";
+  byId("everything").hidden = !scope;
+  byId("count").textContent = counted(matching.length, "case");
+  byId("timings").replaceChildren(...timings(scope));
+  byId("cases").replaceChildren();
+  byId("more").onclick = showMore;
+  showMore();
+  for (const link of document.querySelectorAll(".matrix a")) link.ariaCurrent = link.hash === location.hash;
+}
+
+function navigate() {
+  // A filter left over from another scope would hide what was just asked for.
+  byId("search").value = byId("standing").value = "";
+  showCases();
+  byId("browser").scrollTop = 0;
+  byId("scope").scrollIntoView({ block: "nearest" });
+}
+
+for (const each of report.cases) each.searched = `${each.id} ${each.status} ${each.message ?? ""} ${each.reason ?? ""}`.toLowerCase();
+report.cases.sort((one, other) => STANDINGS.indexOf(one.standing) - STANDINGS.indexOf(other.standing));
+
+byId("about").textContent = [
+  `${counted(report.cases.length, "case")} on ${counted(report.backends.length, "backend")}`,
+  report.reports > 1 && counted(report.reports, "report"),
+  report.started.replace("T", " ").replace("+00:00", " UTC"),
+].filter(Boolean).join(" · ");
+byId("answers").append(...report.answers.map(answerCard));
+byId("findings").append(...report.findings.map(findingCard));
+byId("backends").append(...report.backends.map(backendCard), element("p", { className: "quiet" },
+  "Passed/applicable cases over all dtypes. ✓ all pass, ! known failures, ✕ unexpected results, ? missing cases."));
+byId("standing").append(...STANDINGS.map((standing) => element("option", { value: standing }, standing)));
+byId("search").oninput = byId("standing").onchange = showCases;
+window.onhashchange = navigate;
+showCases();
+// The plain summary goes last, so that it stays wherever this script cannot run.
+document.querySelector("main").hidden = false;
+byId("plain").remove();
