@@ -234,7 +234,7 @@ class Construction:
         """The assignments to `self` in all of a class's own methods, and those in its body."""
         if cls not in self._stores_cache:
             stores = self._stores_cache[cls] = _Bindings({}, {}, [])
-            for bindings in map(self._bindings, cls.methods.values()):
+            for bindings in map(self._bindings, map(cls.method, cls.method_nodes)):
                 for own, merged in (bindings.assigned, stores.assigned), (bindings.appended, stores.appended):
                     for key, sources in own.items():
                         if key.startswith("self."):

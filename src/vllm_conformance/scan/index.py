@@ -66,13 +66,13 @@ class Index:
     def method(self, cls: AnyClass, name: str, *, after: Class | None = None) -> Function | None:
         lineage = self.lineage(cls)
         for ancestor in lineage[lineage.index(after) + 1 :] if after and after in lineage else lineage:
-            if isinstance(ancestor, Class) and name in ancestor.methods:
-                return ancestor.methods[name]
+            if isinstance(ancestor, Class) and name in ancestor.method_nodes:
+                return ancestor.method(name)
         return None
 
     def entry_points(self, cls: Class) -> list[str]:
         ancestors = [each for each in self.lineage(cls) if isinstance(each, Class)]
-        return sorted({name for each in ancestors for name in each.methods if is_entry_point(name)})
+        return sorted({name for each in ancestors for name in each.method_nodes if is_entry_point(name)})
 
     def is_layer_list(self, cls: AnyClass) -> bool:
         return any(name_of(ancestor) == LAYER_LIST for ancestor in self.lineage(cls))

@@ -10,7 +10,7 @@ from pathlib import Path
 from .construction import Construction
 from .index import Index
 from .result import Finding, ScanResult, Unreadable
-from .sources import read_modules
+from .sources import Module, read_modules
 from .tracer import Site, Tracer
 
 SILENCER = re.compile(r"#\s*vllm-conformance:\s*ignore\b")
@@ -21,16 +21,23 @@ def scan_paths(paths: Iterable[Path]) -> ScanResult:
     with _garbage_collector_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A stray escape sequence in their source is not our business.
         modules, unreadable = read_modules(paths)
-        index = Index(modules)
-        construction = Construction(index)
-        tracer = Tracer(index, construction)
-        too_deep = set(construction.too_deep)
-        for module in index.model_modules:
-            try:
-                tracer.trace_entry_points(module)
-            except RecursionError:
-                too_deep.add(module)
-    unreadable += [Unreadable(module.path, "nested too deeply to follow") for module in too_deep]
+        result = _scan(modules, unreadable)
+        for module in modules:
+            module.drop_tree()
+    return result
+
+
+def _scan(modules: list[Module], unreadable: list[Unreadable]) -> ScanResult:
+    index = Index(modules)
+    construction = Construction(index)
+    tracer = Tracer(index, construction)
+    too_deep = set(construction.too_deep)
+    for module in index.model_modules:
+        try:
+            tracer.trace_entry_points(module)
+        except RecursionError:
+            too_deep.add(module)
+    unreadable = unreadable + [Unreadable(module.path, "nested too deeply to follow") for module in too_deep]
     findings = {
         (site.module, site.node.lineno): Finding(site.module.path, site.node.lineno, site.message)
         for site in reversed(tracer.sites)

@@ -53,10 +53,16 @@ class Class:
     module: Module
 
     @cached_property
-    def methods(self) -> dict[str, Function]:
-        nodes = [node for node in statements(self.node.body) if isinstance(node, FunctionNode)]
-        functions = [Function(node, self.module, self) for node in nodes]
-        return {each.name: each for each in functions if not each.is_decorated("setter", "deleter")}
+    def method_nodes(self) -> dict[str, FunctionNode]:
+        return {
+            node.name: node
+            for node in statements(self.node.body)
+            if isinstance(node, FunctionNode)
+            and not Function(node, self.module).is_decorated("setter", "deleter")
+        }
+
+    def method(self, name: str) -> Function:
+        return Function(self.method_nodes[name], self.module, self)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,10 @@ class Module:
         if self._definitions is None:
             self._definitions = self._parse()
         return self._definitions
+
+    def drop_tree(self) -> None:
+        """Break the cycle through `definitions`, so that the tree is freed without the garbage collector."""
+        self._definitions = None
 
     @cached_property
     def possible_base_names(self) -> set[str]:
