@@ -1,0 +1,75 @@
+"""Triton kernels that compile, or load from Triton's disk cache, on their first launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_conformance.probes import Compilation, Probe
+
+
+class TritonJit(Probe):
+    name = "triton"
+
+    def __init__(self, worker: Any) -> None:
+        super().__init__(worker)
+        self._seen: list[Compilation] = []
+        self._provoking = False
+        if self.applies():
+            _tolerate_unserialisable_constants()
+            owner, attribute = _hook_slot()
+            self._earlier_hook = getattr(owner, attribute)
+            setattr(owner, attribute, self._on_compile)
+
+    def applies(self) -> bool:
+        from vllm.triton_utils import HAS_TRITON
+
+        return bool(HAS_TRITON)
+
+    def _on_compile(self, **event: Any) -> Any:
+        self._seen.append(Compilation(event["fn"].name, str(event["key"])))
+        # vLLM's own monitor may be set to raise, and the probe's kernel is none of its business.
+        if self._earlier_hook is None or self._provoking:
+            return None
+        return self._earlier_hook(**event)
+
+    def compilations(self) -> list[Compilation]:
+        seen, self._seen = self._seen, []
+        return seen
+
+    def provoke(self) -> None:
+        import torch
+        import triton
+        from vllm.platforms import current_platform
+
+        from vllm_conformance.probes.triton_kernel import conformance_canary
+
+        self._provoking = True
+        try:
+            # Each new JIT wrapper starts with an empty cache.
+            triton.jit(conformance_canary)[(1,)](torch.zeros(1, device=current_platform.device_type))
+        finally:
+            self._provoking = False
+
+
+def _hook_slot() -> tuple[Any, str]:
+    import triton
+
+    if hasattr(triton, "knobs"):
+        return triton.knobs.runtime, "jit_post_compile_hook"
+    # Triton-Ascend follows Triton 3.2, which has no knobs.
+    return triton.JITFunction, "compiled_hook"
+
+
+def _tolerate_unserialisable_constants() -> None:
+    """Once any hook is set, Triton writes each kernel's constants as JSON, and some of vLLM's are not."""
+    from triton.runtime import jit
+
+    serialise = jit.serialize_specialization_data
+
+    def serialise_if_possible(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return serialise(*args, **kwargs)
+        except (TypeError, ValueError):
+            return None
+
+    jit.serialize_specialization_data = serialise_if_possible
