@@ -13,12 +13,25 @@ __all__ = ["Backend", "Fallback", "Limits", "Mode", "Proof", "backend_for", "kno
 
 GROUP = "vllm_conformance.backends"
 # A checkout that was never installed has no entry points, so these stand in for the package's own.
-BUILT_IN = {"cpu": "vllm_conformance.backends.cpu:CPU"}
+BUILT_IN = {
+    "cpu": "vllm_conformance.backends.cpu:CPU",
+    "cuda": "vllm_conformance.backends.gpu:CUDA",
+    "rocm": "vllm_conformance.backends.gpu:ROCM",
+    "xpu": "vllm_conformance.backends.gpu:XPU",
+    "hpu": "vllm_conformance.backends.hpu:HPU",
+    "tpu": "vllm_conformance.backends.tpu:TPU",
+    "tt": "vllm_conformance.backends.tt:TT",
+    "npu": "vllm_conformance.backends.npu:NPU",
+    "generic": "vllm_conformance.backends.generic:GENERIC",
+}
+NO_PLATFORM = "vllm.platforms.interface.UnspecifiedPlatform"
 
 
 @cache
 def known_backends() -> dict[str, Backend]:
-    targets = BUILT_IN | {point.name: point.value for point in entry_points(group=GROUP)}
+    # A vendor's declaration replaces the built-in one of its name, whichever is found first.
+    points = [point for point in entry_points(group=GROUP) if point.value != BUILT_IN.get(point.name)]
+    targets = BUILT_IN | {point.name: point.value for point in points}
     return {name: _load(name, target) for name, target in targets.items()}
 
 
@@ -33,9 +46,14 @@ def _load(name: str, target: str) -> Backend:
 
 
 def backend_for(platform_classes: Sequence[str]) -> Backend | None:
-    """The declaration for a platform, given the qualified names of its class and base classes."""
+    """The declaration for a platform, given the qualified names in its class's MRO; None for no platform."""
+    if not platform_classes or platform_classes[0] == NO_PLATFORM:
+        return None
+    backends = known_backends()
+    # A subclass from another package is another vendor's device, whatever code it borrows.
+    package = platform_classes[0].partition(".")[0]
     for platform in platform_classes:
-        for backend in known_backends().values():
-            if platform in backend.platforms:
+        for backend in backends.values():
+            if platform in backend.platforms and platform.startswith(f"{package}."):
                 return backend
-    return None
+    return backends["generic"]

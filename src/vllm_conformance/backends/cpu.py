@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from vllm_conformance.backends.declaration import Backend, Limits, Mode, Proof
-
-UNCOMPILED = Proof(any_of=("python-layers",))
-INDUCTOR = Proof(any_of=("inductor",), none_of=("python-layers",))
+from vllm_conformance.backends.common import DYNAMO, INDUCTOR, RAN_INDUCTOR, TRITON, UNCOMPILED
+from vllm_conformance.backends.declaration import Backend, Limits, Mode
 
 CPU = Backend(
     name="cpu",
     platforms=("vllm.platforms.cpu.CpuPlatform",),
     modes=(
         Mode("eager", UNCOMPILED, UNCOMPILED, {"enforce_eager": True}),
-        Mode("compile", INDUCTOR, INDUCTOR),
-        Mode("stock", INDUCTOR, INDUCTOR, {"compilation_config": {"mode": 1}}),
-        Mode("regional", INDUCTOR, INDUCTOR, {"enforce_eager": True}, regional="suite"),
+        # Only these two watch Triton: under enforce_eager, vLLM does not warm its kernels up.
+        Mode("compile", RAN_INDUCTOR, RAN_INDUCTOR, probes=(TRITON,)),
+        Mode("stock", RAN_INDUCTOR, RAN_INDUCTOR, {"compilation_config": {"mode": 1}}, probes=(TRITON,)),
+        Mode("regional", RAN_INDUCTOR, RAN_INDUCTOR, {"enforce_eager": True}, regional="suite"),
     ),
     default_mode="compile",
     baseline="eager",
     dtypes=("bfloat16", "float16", "float32"),
-    probes=("vllm_conformance.probes.dynamo:Dynamo", "vllm_conformance.probes.inductor:Inductor"),
+    probes=(DYNAMO, INDUCTOR),
     limits=Limits(head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576)),
     # Ranks and workers share the host's cores, so none may claim some for itself.
     env={"VLLM_CPU_OMP_THREADS_BIND": "nobind"},

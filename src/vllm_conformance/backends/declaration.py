@@ -43,6 +43,8 @@ class Mode:
     regional: Literal["suite", "backend"] | None = None
     # "module:Class" of each Probe that this mode needs beside the backend's.
     probes: tuple[str, ...] = ()
+    # Why the backend compiles on demand in this mode, with no warmup for `recompile` to hold it to.
+    no_warmup: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Fallback:
 @dataclass(frozen=True)
 class Backend:
     name: str
-    # Qualified names of vLLM platform classes. The declaration nearest in the active class's MRO wins.
+    # Qualified names of vLLM platform classes. Each covers its subclasses in the same package.
     platforms: tuple[str, ...]
     modes: tuple[Mode, ...]
     default_mode: str
@@ -116,8 +118,12 @@ class Backend:
             "each mode needs a signal that proves it ran": (
                 all(mode.prefill.any_of and mode.decode.any_of for mode in self.modes)
             ),
+            "its default mode must warm up, or `recompile` would never judge what users run": (
+                not any(mode.no_warmup for mode in self.modes if mode.name == self.default_mode)
+            ),
             "it needs a probe, or `recompile` would pass on nothing": self.probes,
-            "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs >= 1,
+            "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs
+            >= 1,
             f"without head size {PORTABLE_HEAD_SIZE} it must name checkpoints to test": (
                 PORTABLE_HEAD_SIZE in head_sizes or self.checkpoints
             ),
