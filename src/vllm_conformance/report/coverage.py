@@ -28,6 +28,11 @@ def refusals(reports: Sequence[Report]) -> list[str]:
         for report in reports
         if not report.environments and proves_something(report.cases)
     ]
+    lines += [
+        f"{report.directory}: the report is empty: it plans no case"
+        for report in reports
+        if report.ended and not report.plan and not report.shard
+    ]
     return [*lines, *_overlaps(reports), *build_mismatches(reports), *_unproved(reports)]
 
 

@@ -22,8 +22,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Answer:
-    question: str
     yes: bool
+    headline: str
     detail: str
 
 
@@ -74,17 +74,19 @@ def rule(
         Finding("Notes", _differing_releases(reports), fails=False),
     ]
     findings = [finding for finding in findings if finding.lines]
-    failed = [finding.title.lower() for finding in findings if finding.fails]
-    compared = "nothing lost against the baseline" if baseline else "no baseline given"
-    no_regression = Answer(
-        "No regression", not failed, ", ".join(failed) or f"nothing unexpected, {compared}"
-    )
-    return Ruling(findings, no_regression, _conformant(reports, refused, scope))
+    return Ruling(findings, _no_regression(findings, bool(baseline)), _conformant(reports, refused, scope))
+
+
+def _no_regression(findings: Sequence[Finding], has_baseline: bool) -> Answer:
+    if failed := [finding.title for finding in findings if finding.fails]:
+        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}")
+    compared = "nothing lost against the baseline" if has_baseline else "no baseline given"
+    return Answer(True, "No regression: holds", f"nothing unexpected, {compared}")
 
 
 def _conformant(reports: Sequence[Report], refused: list[str], scope: str) -> Answer:
     if refused:
-        return Answer("Conformant", False, "the reports were refused")
+        return Answer(False, "Conformant: no", "the reports were refused")
     objections = {}
     for backend, cases in cases_by_backend(reports).items():
         standings = [standing(case) for case in cases]
@@ -95,10 +97,10 @@ def _conformant(reports: Sequence[Report], refused: list[str], scope: str) -> An
         objections[backend] = " and ".join(counted(number, noun) for noun, number in nouns.items() if number)
     if any(objections.values()):
         each = (f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items())
-        return Answer("Conformant", False, "; ".join(each))
+        return Answer(False, "Conformant: no", "; ".join(each))
     if any(report.problems for report in reports):
-        return Answer("Conformant", False, "the run reported problems")
-    return Answer("Conformant", True, scope)
+        return Answer(False, "Conformant: no", "the run reported problems")
+    return Answer(True, "Conformant: yes", scope)
 
 
 def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Finding]:

@@ -17,19 +17,12 @@ def terminal_summary(reports: Sequence[Report], ruling: Ruling) -> str:
     blocks = [terminal_matrix(reports)]
     for finding in ruling.findings:
         blocks.append("\n  ".join([f"{finding.title}:", *finding.lines]))
-    blocks.append(
-        "\n".join(
-            f"{each.question}: {'yes' if each.yes else 'NO'} ({each.detail})" for each in ruling.answers
-        )
-    )
+    blocks.append("\n".join(f"{each.headline} ({each.detail})" for each in ruling.answers))
     return printable("\n\n".join(blocks)) + "\n"
 
 
 def markdown_summary(reports: Sequence[Report], ruling: Ruling) -> str:
-    answers = "\n".join(
-        f"- **{each.question}: {'yes' if each.yes else 'no'}** ({markdown_text(each.detail)})"
-        for each in ruling.answers
-    )
+    answers = "\n".join(f"- **{each.headline}** ({markdown_text(each.detail)})" for each in ruling.answers)
     blocks = ["## vLLM conformance", answers, markdown_matrix(reports)]
     for finding in ruling.findings:
         items = [f"- {markdown_text(line)}" for line in finding.lines[:_MOST_MARKDOWN_LINES]]

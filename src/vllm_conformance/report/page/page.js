@@ -27,9 +27,9 @@ function tally(cases) {
   return counts;
 }
 
-function answerCard({ question, yes, detail }) {
+function answerCard({ yes, headline, detail }) {
   return element("div", { className: `answer ${yes ? "pass" : "unexpected"}` },
-    element("strong", {}, `${question}: ${yes ? "yes" : "no"}`), element("p", {}, detail));
+    element("strong", {}, headline), element("p", {}, detail));
 }
 
 function findingCard({ title, lines, fails }) {
@@ -166,7 +166,7 @@ byId("about").textContent = [
 byId("answers").append(...report.answers.map(answerCard));
 byId("findings").append(...report.findings.map(findingCard));
 byId("backends").append(...report.backends.map(backendCard), element("p", { className: "quiet" },
-  "Passed/applicable cases over all dtypes. ✓ all pass, ! known failures, ✕ unexpected results, ? missing cases."));
+  "Passed/applicable cases over all dtypes: ✓\u00a0pass, !\u00a0known failure, ✕\u00a0unexpected, ?\u00a0missing."));
 byId("standing").append(...STANDINGS.map((standing) => element("option", { value: standing }, standing)));
 byId("search").oninput = byId("standing").onchange = showCases;
 window.onhashchange = navigate;
