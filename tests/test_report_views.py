@@ -1,3 +1,4 @@
+import io
 from xml.etree import ElementTree
 
 import pytest
@@ -98,3 +99,10 @@ def test_show_works_on_a_killed_run(mixed, style, capsys):
     shown = capsys.readouterr().out
     assert "cut short" in shown
     assert "\x1b" not in shown
+
+
+def test_output_is_utf8_in_any_locale(mixed, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", stdout)
+    show([mixed], "markdown")
+    assert "✅ pass".encode() in stdout.buffer.getvalue()

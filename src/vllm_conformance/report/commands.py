@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ def gate(
         raise UsageError(f"{output} holds a run's own report; name another folder for the merged views")
     reports = _read_all(directories)
     ruling = rule(reports, [read_report(each) for each in baseline], required, profile)
-    sys.stdout.write(terminal_summary(reports, ruling))
+    _print(terminal_summary(reports, ruling))
     if output is not None:
         write_ruling(output, reports, ruling)
     return 0 if ruling.no_regression.yes else 1
@@ -51,13 +52,20 @@ def show(directories: Sequence[Path], style: Style = "terminal") -> int:
             text = junit_xml(reports, ruling.verdict)
         case _:
             raise UsageError(f"unknown format {style!r}; choose from terminal, markdown, html, junit")
-    sys.stdout.write(text)
+    _print(text)
     return 0
 
 
 def draft(directories: Sequence[Path]) -> int:
-    sys.stdout.write(draft_entries(_read_all(directories)))
+    _print(draft_entries(_read_all(directories)))
     return 0
+
+
+def _print(text: str) -> None:
+    # TOML, XML and the page are UTF-8 whatever the runner's locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    sys.stdout.write(text)
 
 
 def _read_all(directories: Sequence[Path]) -> list[Report]:

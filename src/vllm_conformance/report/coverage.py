@@ -24,9 +24,10 @@ def refusals(reports: Sequence[Report]) -> list[str]:
     """Why these reports cannot be read as one result. Missing shards are asked about apart."""
     lines = [defect for report in reports for defect in defects(report)]
     lines += [
-        f"{report.directory}: the report does not say which build it tested"
+        f"{report.directory}: the report does not say which build of {backend} it tested"
         for report in reports
-        if not report.environments and proves_something(report.cases)
+        for backend, cases in cases_by_backend([report]).items()
+        if backend not in _active_backends(report) and proves_something(cases)
     ]
     lines += [
         f"{report.directory}: the report is empty: it plans no case"

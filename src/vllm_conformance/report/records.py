@@ -16,7 +16,15 @@ Standing = Literal["unexpected", "missing", "known", "pass", "unsupported"]
 STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
 _NULL = type(None)
-_NUMBER = (int, float, _NULL)
+_NUMBER = (float, int, _NULL)
+_TYPE_NAMES: dict[type, str] = {
+    str: "text",
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 _CASE_TEXT = ("id", "family", "backend", "model", "mode", "dtype", "status", "message")
 _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
     "run": {"format": (int,)},
@@ -60,10 +68,10 @@ def check_shape(record: object) -> None:
     kind = record["type"]
     for name, types in _REQUIRED.get(kind, {}).items():
         if type(record.get(name)) not in types:
-            raise ValueError(f"the {kind} record's {name!r} is missing or not a {types[0].__name__}")
+            raise ValueError(f"the {kind} record's {name!r} is missing or not {_TYPE_NAMES[types[0]]}")
     for name, types in _OPTIONAL.get(kind, {}).items():
         if record.get(name) is not None and type(record[name]) not in types:
-            raise ValueError(f"the {kind} record's {name!r} is not a {types[0].__name__}")
+            raise ValueError(f"the {kind} record's {name!r} is not {_TYPE_NAMES[types[0]]}")
     if kind == "case":
         _check_id(record["id"])
         if record["status"] not in STATUSES:

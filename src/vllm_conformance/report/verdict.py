@@ -36,7 +36,9 @@ def proves_something(cases: Iterable[Record]) -> bool:
 def defects(report: Report) -> list[str]:
     """What keeps the report from being the whole record of one run, whatever its cases say."""
     if not report.records:
-        return [f"{report.directory}: the report is empty"]
+        return [
+            f"{report.directory}: the report is {'cut short in its first line' if report.torn else 'empty'}"
+        ]
     found = []
     if not report.ended:
         found.append(
