@@ -1,0 +1,76 @@
+"""Every row of a batch is right, whatever the batch's size."""
+
+from vllm_conformance.api import FORMS, Setup, Unsupported, assert_served_right, requirement, witness
+
+ONE_SEQUENCE = Setup("one-sequence", lambda plain: {"max_num_seqs": 1})
+
+
+def near_block_end(engine):
+    """A prompt length from which a short decode enters a new block."""
+    return max(1, min(engine.facts.block_size, engine.facts.max_length - 32) - 4)
+
+
+def serve_each_alone(engine, reference, workloads, lengths):
+    runs = [
+        engine.generate([workloads.request(length, 24, **workloads.logprobs(form))])
+        for length in lengths
+        for form in FORMS
+    ]
+    assert_served_right([entry for run in runs for entry in reference.audit(run)])
+    witness("each decoded alone", all(run.decode_batch_sizes - {0} == {1} for run in runs))
+
+
+@requirement("single")
+def test_single(engine, reference, workloads):
+    """A request that is alone from the start MUST decode correctly."""
+    serve_each_alone(engine, reference, workloads, [7, near_block_end(engine)])
+
+
+@requirement("one-token-prompt")
+def test_one_token_prompt(engine, reference, workloads):
+    """A one-token prompt, whose prefill looks like a decode, MUST be served correctly after other requests."""
+    engine.generate([workloads.request(30, 4) for _ in range(4)])
+    serve_each_alone(engine, reference, workloads, [1, 1])
+
+
+@requirement("drain")
+def test_drain(engine, reference, workloads):
+    """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""
+    runs = [
+        engine.generate(
+            [
+                workloads.request(5 + row, 24 if row == last else 3 + row, **workloads.logprobs())
+                for row in range(4)
+            ]
+        )
+        for last in (0, 2, 3)
+    ]
+    assert_served_right([entry for run in runs for entry in reference.audit(run)])
+    witness("each batch shrank to one", all({1, 4} <= run.decode_batch_sizes for run in runs))
+
+
+@requirement("around", variants=["8", "16", "32", "64"])
+def test_around(engine, reference, workloads, variant):
+    """At this batch size, and one either side of it, every row MUST be right, whatever its place and neighbours."""
+    declared = engine.backend.engine_args.get("max_num_seqs")
+    sizes = [size for size in range(int(variant) - 1, int(variant) + 2) if size <= (declared or size)]
+    if not sizes:
+        raise Unsupported(f"Backend {engine.backend.name} declares at most {declared} sequences in a batch.")
+    audit, decoded = [], set()
+    for size in sizes:
+        # The first row holds live state in two blocks, which is what a padding row tends to overwrite.
+        lengths = [near_block_end(engine), *(workloads.between(1, 4) for _ in range(size - 1))]
+        run = engine.generate([workloads.request(length, 7, **workloads.logprobs()) for length in lengths])
+        audit += reference.audit(run)
+        decoded |= {size} & run.decode_batch_sizes
+    assert_served_right(audit)
+    witness(f"batches of exactly {sizes} decoded", decoded == set(sizes))
+
+
+@requirement("max-num-seqs-1", setup=ONE_SEQUENCE, costly=True)
+def test_max_num_seqs_1(engine, reference, workloads):
+    """With `max_num_seqs=1`, the engine MUST boot, and MUST serve queued requests correctly."""
+    lengths = (9, 1, near_block_end(engine), 210)
+    run = engine.generate([workloads.request(length, 12, **workloads.logprobs()) for length in lengths])
+    assert_served_right(reference.audit(run))
+    witness("no two requests shared a step", max(step.decoding for step in run.steps) == 1)

@@ -1,0 +1,47 @@
+"""A model still runs its layers once each is hidden inside a torch.compile wrapper."""
+
+from itertools import zip_longest
+
+from vllm_conformance.api import Setup, measure, require, requirement, witness
+
+# The check wraps the layers itself, between two passes of one engine.
+UNWRAPPED = Setup("unwrapped", uncompiled=True)
+# Relative; a backend whose own passes differ gets this multiple of that difference.
+SAME_OUTPUT = 1e-6
+REPEAT_MULTIPLE = 4
+
+
+@requirement("layers", setup=UNWRAPPED, needs=["torch-layers"], where=lambda scope: bool(scope.mode.regional))
+def test_layers(engine, workloads):
+    """Wrapped as Gaudi's regional compilation wraps them, all layers MUST run, in order, with the same output."""
+    trial = engine.try_wrapping(workloads.request(20, 3))
+    witness("the unwrapped model ran layers from a list", trial.plain)
+    limit = max(SAME_OUTPUT, REPEAT_MULTIPLE * max(call.distance for call in trial.plain))
+    measure("layer calls", len(trial.plain))
+    lines = [f"The wrapped pass takes another turn at {line}" for line in trial.lines]
+
+    for expected, got in zip_longest(trial.plain, trial.wrapped):
+        if got is None and trial.raised:
+            fault = f"it raised before {expected.name} finished. {trial.raised}"
+        elif expected is None:
+            fault = f"{got.name} ran once too often."
+        elif got is None or got.name != expected.name:
+            fault = f"{expected.name} was skipped or came out of turn."
+        elif not got.distance <= limit:
+            fault = (
+                f"the output of {got.name} moved by {got.distance:.3g} of its size; the limit is {limit:.3g}."
+            )
+        else:
+            continue
+        require(
+            False,
+            "Wrapping the layers changes what the model runs.",
+            f"The model's code is wrong: {fault}",
+            *lines,
+        )
+    require(
+        not trial.raised and (trial.same_tokens or limit > SAME_OUTPUT),
+        "Wrapping the layers changes what the model runs.",
+        f"The model's code is wrong after its last layer: {trial.raised or 'it gave other tokens.'}",
+        *lines,
+    )

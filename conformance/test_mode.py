@@ -1,0 +1,40 @@
+"""What was asked for is what served the requests."""
+
+from vllm_conformance.api import assert_mode_ran, require, requirement, witness
+
+
+@requirement("execution")
+def test_execution(engine, workloads):
+    """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
+    batches = [
+        [workloads.request(2, 6) for _ in range(size)] for size in (1, 3, 20, engine.facts.max_sequences)
+    ]
+    batches.append([workloads.request(min(250, engine.facts.max_length - 6), 6)])
+    runs = [engine.generate(batch, watch=True) for batch in batches]
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.fallback)
+
+
+@requirement("dtype")
+def test_dtype(engine):
+    """The engine's configuration, and the weights on every rank, MUST have the requested dtype."""
+    found = {"the configuration": engine.facts.dtype}
+    found |= {f"rank {index}": rank.dtype for index, rank in enumerate(engine.facts.ranks) if rank.dtype}
+    wrong = [
+        f"{where} has {dtype}, not {engine.dtype}." for where, dtype in found.items() if dtype != engine.dtype
+    ]
+    require(not wrong, "The engine serves in another dtype.", *wrong)
+    witness("a worker answered", engine.facts.ranks)
+
+
+@requirement("backend")
+def test_backend(engine):
+    """Every rank MUST run on the requested backend's platform, with its weights on that backend's device."""
+    backend = engine.backend
+    for index, rank in enumerate(engine.facts.ranks):
+        require(
+            (not backend.platforms or set(backend.platforms) & set(rank.platform_classes))
+            and (None in (backend.device_type, rank.device_type) or backend.device_type == rank.device_type),
+            "The engine serves on another backend.",
+            f"Rank {index} runs on {rank.platform_classes[0]} with weights on {rank.device_type}, not on {backend.name}.",
+        )
+    witness("a worker answered", engine.facts.ranks)

@@ -1,0 +1,70 @@
+"""The engine computes the model that Transformers computes, in every mode."""
+
+from vllm_conformance.api import (
+    Stage,
+    assert_agrees_with_baseline,
+    assert_logprobs_match,
+    assert_served_right,
+    note,
+    requirement,
+    witness,
+)
+
+DECODE = 24
+
+
+def across_edges(engine, workloads):
+    """For each edge, a prompt that crosses it, one that ends on it, and one that crosses it while decoding."""
+    room = engine.facts.max_length - DECODE
+    lengths = {1, 2, 13, min(400, room)}
+    for name, edge in workloads.edges().items():
+        if edge + 5 <= room:
+            lengths |= {edge + 5, edge, max(1, edge - DECODE // 2)}
+        note(f"{'crosses' if edge + 5 <= room else 'does not reach'} the {name} of {edge} tokens")
+    settings = workloads.logprobs(prompt=True)
+    return tuple(
+        workloads.request(length, DECODE, **settings) for length in sorted(lengths) * workloads.scale
+    )
+
+
+def audited(engine, requests):
+    return engine.once(requests, lambda: engine.reference.audit(engine.generate(requests)))
+
+
+@requirement("prompt", needs=["prompt-logprobs"])
+def test_prompt(engine, workloads):
+    """At every prompt position, the logprobs MUST match the fp32 reference within the dtype's own noise."""
+    assert_logprobs_match(audited(engine, across_edges(engine, workloads)), "prompt")
+
+
+@requirement("decode")
+def test_decode(engine, workloads):
+    """At every decoded position, the logprobs MUST match the fp32 reference within the dtype's own noise."""
+    audit = audited(engine, across_edges(engine, workloads))
+    assert_logprobs_match(audit, "decode")
+    witness(
+        "the model said many things", len({token for entry in audit for token in entry.completion.tokens}) > 8
+    )
+
+
+@requirement("tokens")
+def test_tokens(engine, reference, workloads):
+    """With no logprobs asked for, each greedy token MUST be the reference's best, or tie with it within noise."""
+    edges = [edge for edge in workloads.edges().values() if edge + 2 * DECODE <= engine.facts.max_length]
+    lengths = [1, 5, 13, *(max(1, edge - DECODE) for edge in edges), *(edge + 3 for edge in edges)]
+    run = engine.generate([workloads.request(length, 2 * DECODE - 3) for length in lengths * workloads.scale])
+    assert_served_right(reference.audit(run))
+
+
+@requirement(
+    "eager",
+    stage=Stage.NEEDS_BASELINE,
+    where=lambda scope: scope.backend.baseline not in (None, scope.mode.name),
+)
+def test_eager(engine, workloads):
+    """A mode MUST be as close to the reference as eager is, and MUST agree with eager where their contexts agree."""
+    requests = across_edges(engine, workloads)
+    audit = audited(engine, requests)
+    assert_agrees_with_baseline(
+        audit, audited(engine.baseline, requests), engine.mode.name, engine.backend.baseline
+    )

@@ -1,0 +1,107 @@
+"""Nothing compiles, and no graph is captured, once the engine's warmup has ended."""
+
+from collections import defaultdict
+
+from vllm_conformance.api import EngineFailure, Stage, Unsupported, measure, require, requirement, witness
+
+KINDS = ("plain", "sampled", "penalties", "logprobs")
+
+
+def traffic(engine, workloads, kind):
+    """The first request of a kind, and the batches that follow it."""
+    settings = {
+        "plain": {},
+        "sampled": {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
+        "penalties": {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+        "logprobs": workloads.logprobs(prompt=True),
+    }[kind]
+    long = min(300, engine.facts.max_length - 8)
+    shapes = [[(2, 3)] * size for size in (2, 3, 9, 17, 33, 65)]
+    shapes += [[(1, 4)], [(long, 3)], [(20, 70), (100, 40), (3, 8), (40, 20), (7, 5)]]
+    later = [[workloads.request(*shape, **settings) for shape in batch] for batch in shapes]
+    return {"first": [[workloads.request(6, 3, **settings)]], "later": later}
+
+
+def survey(engine, workloads):
+    """Send every kind in a fixed order to an untouched engine, so that no selection changes what is seen."""
+    if engine.mode.no_warmup:
+        raise Unsupported(f"Mode {engine.mode.name} has no warmup: {engine.mode.no_warmup}")
+
+    def send():
+        engine.untouched()
+        seen = {}
+        for kind in KINDS:
+            phases = traffic(engine, workloads, kind)
+            try:
+                for phase, batches in phases.items():
+                    for batch in batches:
+                        engine.generate(batch)
+                    seen[kind, phase] = engine.compilations()
+            except EngineFailure as failure:
+                seen |= {(kind, phase): failure for phase in phases if (kind, phase) not in seen}
+        seen["limit hits"] = engine.cache_limit_hits()
+        seen["layers"] = engine.layers() if engine.mode.regional else []
+        seen["blind probes"] = engine.blind_probes()
+        return seen
+
+    return engine.once("compilations", send)
+
+
+def assert_nothing_compiled(engine, workloads, kind, phase, headline):
+    seen = survey(engine, workloads)
+    compiled = seen[kind, phase]
+    if isinstance(compiled, EngineFailure):
+        raise compiled
+    measure("compilations", len(compiled))
+    # One line, so that a known failure that quotes it cannot hide a second function.
+    names = sorted({each.what.function.partition(" (")[0] for each in compiled if each.compiler == "dynamo"})
+    culprits = ", ".join(names or sorted({each.compiler for each in compiled}))
+    require(
+        not compiled,
+        f"{headline}: {culprits}.",
+        "The engine is wrong; the limit is none.",
+        *map(str, compiled[:8]),
+    )
+    blind = seen["blind probes"]
+    witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)
+
+
+@requirement("first", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE)
+def test_first(engine, workloads, variant):
+    """The first request of this kind MUST compile nothing."""
+    assert_nothing_compiled(engine, workloads, variant, "first", "The first request of its kind compiled")
+
+
+@requirement("later", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE)
+def test_later(engine, workloads, variant):
+    """Once this kind has been served, new batch sizes, new lengths and growing histories MUST compile nothing."""
+    assert_nothing_compiled(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
+
+
+@requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, needs=["torch-layers"])
+def test_cache_limit(engine, workloads):
+    """Dynamo's cache limit, past which a function quietly runs uncompiled, MUST NOT be reached, in warmup or after."""
+    hits = survey(engine, workloads)["limit hits"]
+    require(not hits, "Dynamo's cache limit was reached.", *hits[:4])
+    witness("the probe sees the limit when it is forced", engine.sees_cache_limit())
+
+
+@requirement("depth", stage=Stage.UNTOUCHED_ENGINE, where=lambda scope: bool(scope.mode.regional))
+def test_depth(engine, reference, workloads):
+    """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
+    layers = survey(engine, workloads)["layers"]
+    types = reference.checkpoint.layer_types
+    alike = defaultdict(list)
+    # The first layer is a kind of its own, as no residual reaches it.
+    for index, layer in list(enumerate(layers))[1:]:
+        alike[layer.shape, types[index] if len(types) == len(layers) else None].append(layer)
+    repeats = [layer for kind in alike.values() for layer in kind[1:]]
+    measure("graphs", sum(len(layer.graphs) for layer in layers))
+    own = [
+        f"{layer.name} compiled {graph.function}; guard: {graph.cause}"
+        for layer in repeats
+        for graph in layer.graphs
+    ]
+    require(not own, "Layers of one kind do not share their graphs.", *own[:4])
+    witness("a kind of layer repeats", repeats)
+    witness("the layers were compiled one by one", engine.fallback or any(layer.graphs for layer in layers))

@@ -1,0 +1,232 @@
+"""Penalties and sampling follow their definitions.
+
+The `logprobs` form judges the sampler by the engine's own logprobs, and is exact. The `tokens` form asks for none,
+and judges it by the reference, within noise.
+"""
+
+from itertools import cycle, islice
+
+import numpy as np
+
+from vllm_conformance.api import (
+    FORMS,
+    Mistake,
+    Request,
+    assert_distributed_right,
+    assert_seeds_repeat,
+    assert_served_right,
+    pooled_tally,
+    require,
+    requirement,
+    witness,
+    witness_exposes,
+)
+
+TEMPERATURE_ERROR = 0.05
+MOST_ROUNDS = 40
+
+
+def penalised(workloads, form, rows):
+    """Prompts and histories of unequal length, since the rows arrive one step apart."""
+    return [
+        workloads.request(
+            workloads.between(2, 50), 40, arrives=row % 8, **settings, **workloads.logprobs(form)
+        )
+        for row, settings in enumerate(islice(cycle(rows), 12 * workloads.scale))
+    ]
+
+
+def assert_penalised(engine, reference, requests, *mistakes):
+    audit = reference.audit(engine.generate(requests), mistakes)
+    assert_served_right(audit)
+    witness_exposes(audit, mistakes)
+
+
+@requirement("repetition-penalty", variants=FORMS)
+def test_repetition_penalty(engine, reference, workloads, variant):
+    """A repetition penalty MUST apply to every token of the prompt and of the output so far, and to no other."""
+    rows = [{"repetition_penalty": penalty} for penalty in (1.1, 1.3, 2.0, 0.85)]
+    mistakes = (Mistake.REPETITION_SKIPS_PROMPT, Mistake.REPETITION_SKIPS_OUTPUT, Mistake.NO_PROCESSING)
+    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+
+
+@requirement("presence-penalty", variants=FORMS)
+def test_presence_penalty(engine, reference, workloads, variant):
+    """A presence penalty, of either sign, MUST be subtracted once from each token of the output, not of the prompt."""
+    rows = [{"presence_penalty": penalty} for penalty in (0.5, 2.0, -1.0, -2.0)]
+    mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.PRESENCE_GROWS)
+    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+
+
+@requirement("frequency-penalty", variants=FORMS)
+def test_frequency_penalty(engine, reference, workloads, variant):
+    """A frequency penalty, of either sign, MUST be subtracted for each time a token is in the output, not the prompt."""
+    rows = [{"frequency_penalty": penalty} for penalty in (0.4, 2.0, -0.4, -1.0)]
+    mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.FREQUENCY_IS_FLAT)
+    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+
+
+@requirement("penalties-together", variants=FORMS)
+def test_penalties_together(engine, reference, workloads, variant):
+    """Each row MUST get its own penalties, the repetition penalty first; a row without any MUST get none."""
+    rows = [
+        {"repetition_penalty": 1.2, "presence_penalty": 0.4, "frequency_penalty": 0.3},
+        {},
+        {"repetition_penalty": 1.6, "presence_penalty": -2.0, "frequency_penalty": -0.5},
+        {"repetition_penalty": 0.7, "presence_penalty": 1.0, "frequency_penalty": 1.0},
+        {"presence_penalty": -2.0, "frequency_penalty": 0.7},
+    ]
+    assert_penalised(engine, reference, penalised(workloads, variant, rows), Mistake.NO_PROCESSING)
+
+
+@requirement("logit-sign", variants=FORMS, needs=["allowed-token-ids"])
+def test_logit_sign(engine, reference, workloads, variant):
+    """A repetition penalty MUST divide a positive logit and multiply a negative one."""
+    penalty = 1.5
+    prompts = [workloads.tokens(24) for _ in range(8 * workloads.scale)]
+    requests, mistakes = [], set()
+    for prompt, logits in zip(prompts, reference.next_logits(prompts), strict=True):
+        fresh = np.setdiff1d(np.arange(len(logits)), prompt)
+        for seen in (min(prompt, key=logits.__getitem__), max(prompt, key=logits.__getitem__)):
+            negative = logits[seen] < 0
+            mistakes.add(
+                Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES
+            )
+            # Duels against unpenalised tokens that lie either side of where the penalty puts this one.
+            for factor in (0.8, 0.92, 1.08, 1.2):
+                aim = factor * logits[seen] * (penalty if negative else 1 / penalty)
+                duel = (seen, int(fresh[np.abs(logits[fresh] - aim).argmin()]))
+                settings = {
+                    "repetition_penalty": penalty,
+                    "allowed_token_ids": duel,
+                    **workloads.logprobs(variant),
+                }
+                requests.append(Request(prompt, 1, **settings))
+    assert_penalised(engine, reference, requests, *mistakes)
+
+
+@requirement("padding", variants=FORMS, needs=["allowed-token-ids"])
+def test_padding(engine, reference, workloads, variant):
+    """Padding histories of unequal length MUST penalise no token."""
+    suspects = (0, 1, 2, workloads.vocabulary - 1)
+    prompts = [workloads.tokens(workloads.between(1, 24)) for _ in range(24 * workloads.scale)]
+    settings = {
+        "repetition_penalty": 1.5,
+        "presence_penalty": 1.5,
+        "frequency_penalty": 1.5,
+        **workloads.logprobs(variant),
+    }
+    requests = []
+    for row, (prompt, logits) in enumerate(zip(prompts, reference.next_logits(prompts), strict=True)):
+        # A likely padding value leads its rivals by less than the penalty would cost it.
+        suspect = suspects[row % len(suspects)]
+        rivals = [
+            int(token)
+            for token in np.argsort(np.abs(logits - logits[suspect] + 1))[:8]
+            if token not in prompt
+        ]
+        requests.append(
+            Request(prompt, 5, allowed_token_ids=tuple({suspect, *rivals[:2]}), arrives=row // 3, **settings)
+        )
+    assert_penalised(engine, reference, requests, Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST)
+
+
+def draws(engine, reference, workloads, form, rows, round_=0):
+    requests = [
+        workloads.request(2, 24, **settings, **workloads.logprobs(form))
+        for settings in islice(cycle(rows), 48)
+    ]
+    return reference.audit(engine.generate(requests, draw=round_))
+
+
+def assert_truncated(engine, reference, workloads, form, rows):
+    audit = [
+        entry for n in range(workloads.scale) for entry in draws(engine, reference, workloads, form, rows, n)
+    ]
+    assert_served_right(audit)
+    assert_distributed_right(audit)
+
+
+@requirement("temperature", variants=FORMS)
+def test_temperature(engine, reference, workloads, variant):
+    """Tokens MUST be drawn from the softmax of the logits over the temperature.
+
+    The sample grows until a 5% error in temperature would be seen 99 times in 100; 2.5% in `release`.
+    """
+    rows = [{"temperature": 0.8}, {"temperature": 1.25}]
+    error = TEMPERATURE_ERROR / workloads.scale**0.5
+    audit = []
+    for round_ in range(MOST_ROUNDS * workloads.scale):
+        audit += draws(engine, reference, workloads, variant, rows, round_)
+        tally = pooled_tally(audit)
+        if tally.temperature_error_seen <= error or tally.fault():
+            break
+    assert_served_right(audit)
+    assert_distributed_right(audit)
+    witness(
+        f"an error of {error:.1%} in temperature would have been seen", tally.temperature_error_seen <= error
+    )
+
+
+@requirement("top-k", variants=FORMS)
+def test_top_k(engine, reference, workloads, variant):
+    """Tokens MUST be drawn from exactly the k likeliest, in their own proportions."""
+    rows = [{"temperature": 1.5, "top_k": k} for k in (2, 5, 12)] + [{"temperature": 1.0, "top_k": 1}, {}]
+    assert_truncated(engine, reference, workloads, variant, rows)
+
+
+@requirement("top-p", variants=FORMS)
+def test_top_p(engine, reference, workloads, variant):
+    """Tokens MUST be drawn from exactly the fewest likeliest whose mass, after temperature and top-k, reaches p."""
+    rows = [
+        {"temperature": 1.0, "top_p": 0.3},
+        {"temperature": 0.6, "top_p": 0.75},
+        {"temperature": 1.4, "top_p": 0.6, "top_k": 10},
+    ]
+    assert_truncated(engine, reference, workloads, variant, rows)
+
+
+@requirement("min-p", variants=FORMS)
+def test_min_p(engine, reference, workloads, variant):
+    """Tokens MUST be drawn from exactly those at least min-p times as likely as the best, after temperature."""
+    rows = [
+        {"temperature": 0.7, "min_p": 0.1},
+        {"temperature": 1.5, "min_p": 0.4},
+        {"temperature": 1.0, "min_p": 0.2},
+    ]
+    assert_truncated(engine, reference, workloads, variant, rows)
+
+
+@requirement("seeds", variants=FORMS, needs=["seeds"])
+def test_seeds(engine, reference, workloads, variant):
+    """A seeded request MUST give the same tokens again: in another row, and with or without unseeded neighbours."""
+    settings = {"temperature": 1.0, **workloads.logprobs(variant)}
+    seeded = [workloads.request(3, 6, seed=seed, **settings) for seed in range(32)]
+    unseeded = [workloads.request(3, 6, **settings) for _ in range(3)]
+    first = reference.audit(engine.generate([*seeded, *unseeded], draw=1))
+    again = reference.audit(engine.generate([*unseeded, *reversed(seeded)], draw=2))
+    alone = reference.audit(engine.generate(seeded, draw=3))
+    assert_seeds_repeat(first[: len(seeded)], again[: len(unseeded) - 1 : -1])
+    assert_seeds_repeat(first[: len(seeded)], alone)
+    witness("tokens came back", first)
+
+
+@requirement("independence")
+def test_independence(engine, workloads):
+    """Equal requests MUST draw independently: in one batch, from one call to the next, and under different seeds."""
+    request = workloads.request(3, 12, temperature=2.0)
+    batches = [[request] * 8, [request] * 8]
+    if workloads.allows("seeds"):
+        batches.append([Request(request.prompt, 12, temperature=2.0, seed=100 + seed) for seed in range(8)])
+    outputs = [
+        done.tokens
+        for draw, batch in enumerate(batches)
+        for done in engine.generate(batch, draw=draw).completions
+    ]
+    witness("tokens came back", all(outputs))
+    repeats = len(outputs) - len(set(outputs))
+    require(
+        not repeats,
+        "Sampled requests share their randomness.",
+        f"{repeats} of {len(outputs)} repeat another's 12 tokens.",
+    )

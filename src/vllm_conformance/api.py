@@ -1,0 +1,41 @@
+"""All that a check may import."""
+
+from vllm_conformance.errors import EngineFailure, Unsupported
+from vllm_conformance.evidence import measure, note, witness
+from vllm_conformance.oracle.agreement import assert_agrees_with_baseline, assert_seeds_repeat
+from vllm_conformance.oracle.assertions import (
+    assert_distributed_right,
+    assert_logprobs_match,
+    assert_served_right,
+    pooled_tally,
+    require,
+    witness_exposes,
+)
+from vllm_conformance.oracle.processing import Mistake
+from vllm_conformance.oracle.proofs import assert_mode_ran
+from vllm_conformance.requirements import Setup, Stage, requirement
+from vllm_conformance.traffic import Request
+from vllm_conformance.workloads import FORMS
+
+__all__ = [
+    "FORMS",
+    "EngineFailure",
+    "Mistake",
+    "Request",
+    "Setup",
+    "Stage",
+    "Unsupported",
+    "assert_agrees_with_baseline",
+    "assert_distributed_right",
+    "assert_logprobs_match",
+    "assert_mode_ran",
+    "assert_seeds_repeat",
+    "assert_served_right",
+    "measure",
+    "note",
+    "pooled_tally",
+    "require",
+    "requirement",
+    "witness",
+    "witness_exposes",
+]

@@ -1,0 +1,153 @@
+"""Writes tiny checkpoints and adapters, and locates real checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from vllm_conformance.child import configs, shrinking, weights
+from vllm_conformance.errors import UsageError
+from vllm_conformance.facts import Checkpoint
+from vllm_conformance.models import Recipe
+from vllm_conformance.paths import cache_root
+
+ADAPTER_RANK = 8
+# Not 1, so that an engine that drops the scaling shows.
+ADAPTER_SCALING = 2
+HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
+
+
+def write_tiny(recipe: Recipe, seed: int) -> Path:
+    config = configs.build_config(recipe)
+    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, weights)]
+    inputs = [
+        config.to_json_string(use_diff=False),
+        seed,
+        transformers.__version__,
+        Path(__file__).read_text(),
+        makers,
+    ]
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
+    folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{key}"
+    if not folder.exists():
+        torch.manual_seed(seed)
+        try:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        except Exception as error:
+            raise UsageError(f"Transformers cannot build the {recipe.model_type} recipe: {error}") from error
+        weights.randomise(model, seed)
+        with _publishing(folder) as staging:
+            save(model, staging)
+    return folder
+
+
+@contextlib.contextmanager
+def _publishing(folder: Path) -> Iterator[Path]:
+    """The folder appears whole or not at all, even when several workers write it at once."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staging = Path(scratch, "checkpoint")
+        yield staging
+        if not folder.exists():
+            with contextlib.suppress(OSError):
+                staging.rename(folder)
+
+
+def save(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    words = {f"t{token:03}": token for token in range(model.config.get_text_config().vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="t000"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002").save_pretrained(folder)
+
+
+def locate(selector: str) -> Path:
+    if Path(selector).is_dir():
+        return Path(selector)
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.snapshot_download(selector, allow_patterns=list(HUB_FILES)))
+    except errors.GatedRepoError as error:
+        raise UsageError(
+            f"model {selector} is gated: accept its terms on the hub, and set HF_TOKEN"
+        ) from error
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"model {selector} is not a folder here, and the hub did not give it: {cause}"
+        ) from error
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"model {folder} runs code of its own; --trust-remote-code allows that"
+            ) from error
+        raise UsageError(f"model {folder}: Transformers cannot read its configuration: {error}") from error
+
+
+def describe(folder: Path, whole: Any) -> Checkpoint:
+    config = whole.get_text_config()
+    layer_types = tuple(getattr(config, "layer_types", None) or ())
+    heads = getattr(config, "num_attention_heads", None)
+    latent = getattr(config, "kv_lora_rank", None)
+    traits = {
+        "encoder-decoder": whole.is_encoder_decoder,
+        "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
+        "mla": latent,
+        "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
+    }
+    stops = [getattr(config, "eos_token_id", None)]
+    with contextlib.suppress(OSError):
+        stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
+    eos = {
+        token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])
+    }
+    return Checkpoint(
+        path=str(folder),
+        vocabulary=config.vocab_size,
+        eos=tuple(sorted(eos)),
+        max_length=getattr(config, "max_position_embeddings", None),
+        head_size=None
+        if latent or not heads
+        else getattr(config, "head_dim", None) or config.hidden_size // heads,
+        window=getattr(config, "sliding_window", None) or None,
+        layer_types=layer_types,
+        traits=frozenset(trait for trait, holds in traits.items() if holds),
+    )
+
+
+def write_adapter(model: Any, seed: int, folder: Path) -> None:
+    """In the layout that PEFT saves."""
+    factors = weights.adapter_factors(model, seed, ADAPTER_RANK)
+    tensors = {
+        f"base_model.model.{name}.lora_{part}.weight": tensor
+        for name, pair in factors.items()
+        for part, tensor in zip("AB", pair, strict=True)
+    }
+    config = {
+        "peft_type": "LORA",
+        "r": ADAPTER_RANK,
+        "lora_alpha": ADAPTER_RANK * ADAPTER_SCALING,
+        "target_modules": sorted({name.rpartition(".")[2] for name in factors}),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    # Replaced, not rewritten: an engine may still have the old file mapped.
+    save_file(tensors, folder / "next")
+    (folder / "next").replace(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -1,0 +1,74 @@
+"""The process that holds one engine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm_conformance.child import vllm_api
+from vllm_conformance.child.conversation import Service, crash_or_own_fault
+from vllm_conformance.child.driver import drive
+from vllm_conformance.errors import SuiteError
+from vllm_conformance.facts import EngineFacts, WrappingTrial
+from vllm_conformance.traffic import Request, Run
+
+WORKER_EXTENSION = "vllm_conformance.child.worker.ConformanceExtension"
+
+
+class EngineService(Service):
+    _engine: vllm_api.Engine
+
+    def blame(self, error: Exception) -> Exception:
+        return crash_or_own_fault(error)
+
+    def boot(
+        self,
+        arguments: dict[str, Any],
+        probes: Sequence[str],
+        sees_layers: bool,
+        regional_warmup: Sequence[Sequence[Request]],
+    ) -> EngineFacts:
+        self._engine = vllm_api.Engine(arguments | {"worker_extension_cls": WORKER_EXTENSION})
+        if regional_warmup:
+            self.on_ranks("compile_regions", len(regional_warmup))
+        for requests in regional_warmup:
+            drive(self._engine, requests, watch=False, beat=self.beat)
+        return self._engine.facts(tuple(self.on_ranks("attach", list(probes), sees_layers)))
+
+    def generate(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
+        # What was served before must not change this run: not its cache hits, nor its random draws.
+        if not keep_prefixes:
+            self._engine.forget_prefixes()
+        self.on_ranks("reseed", draw)
+        return drive(self._engine, requests, watch, self.beat)
+
+    def on_ranks(self, method: str, *args: Any) -> list[Any]:
+        answers = self._engine.on_ranks(method, *args)
+        for answer in answers:
+            if isinstance(answer, SuiteError):
+                raise answer
+        return answers
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        self._engine.remove_adapter(adapter_id)
+
+    def try_wrapping(self, request: Request) -> WrappingTrial:
+        def serve(wrapped: bool) -> tuple[int, ...]:
+            self.on_ranks("start_trial_pass", wrapped)
+            return self.generate([request], 0, False, False).completions[0].tokens
+
+        serve(wrapped=False)
+        plain_tokens = serve(wrapped=False)
+        try:
+            same_tokens = serve(wrapped=True) == plain_tokens
+        except Exception as error:
+            trial: WrappingTrial = self.on_ranks("end_trial")[0]
+            return replace(trial, raised=str(crash_or_own_fault(error)).partition("\n")[2])
+        trial = self.on_ranks("end_trial")[0]
+        return replace(trial, same_tokens=same_tokens)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # It may never have booted, or have crashed.
+            self._engine.shut_down()

@@ -1,0 +1,145 @@
+"""The host reference: Transformers scores the engine's own tokens. This process never imports vLLM."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from vllm_conformance.child import checkpoints, rounding, weights
+from vllm_conformance.child.conversation import Service
+from vllm_conformance.errors import UsageError
+from vllm_conformance.facts import Checkpoint
+from vllm_conformance.models import Model
+from vllm_conformance.scoring import Passage, Score, Scores
+
+# fp32 has no finer dtype to be measured against, so its noise is taken as this share of bf16's.
+FP32_NOISE_SHARE = 2.0**-10
+BATCH_TOKENS = 2048
+BATCH_LOGITS = 2**25
+# Sequences are padded to a multiple of this; a causal model does not see the padding.
+LENGTH_STEP = 8
+# The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
+MEMORY_PER_STORED_BYTE = 4
+
+
+class ReferenceService(Service):
+    def prepare(self, model: Model, seed: int, trust_remote_code: bool) -> Checkpoint:
+        transformers.logging.disable_progress_bar()
+        torch.set_grad_enabled(False)
+        self._exact: Any = None
+        self._rounded: dict[str, Any] = {}
+        folder = (
+            checkpoints.write_tiny(model.recipe, seed) if model.recipe else checkpoints.locate(model.selector)
+        )
+        config = checkpoints.read_config(folder, trust_remote_code)
+        _require_memory(folder)
+        try:
+            self._exact = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                attn_implementation="eager",  # The only one that has every mechanism, soft caps among them.
+                experts_implementation="eager",
+                trust_remote_code=trust_remote_code,
+            )
+        except Exception as error:
+            raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
+        return checkpoints.describe(folder, config)
+
+    def write_adapter(self, seed: int, folder: Path) -> None:
+        checkpoints.write_adapter(self._exact, seed, folder)
+
+    def write_draft(self, source: Path, folder: Path) -> None:
+        """The model slightly disturbed, so that it guesses right often but not always."""
+        with self._merged([self._exact], adapter_seed=0):
+            self._exact.save_pretrained(folder)
+        for file in source.glob("tokenizer*"):
+            (folder / file.name).write_bytes(file.read_bytes())
+
+    def score(self, passages: Sequence[Passage], dtype: str, fp8_kv_cache: bool) -> list[Scores]:
+        share = FP32_NOISE_SHARE if dtype == "float32" else 1.0
+        models = (self._exact, self._in_dtype("bfloat16" if dtype == "float32" else dtype))
+        scores: dict[int, Scores] = {}
+        for adapter_seed in {passage.adapter_seed for passage in passages}:
+            rows = [row for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed]
+            with self._merged(models, adapter_seed), rounding.fp8_keys_and_values(self._exact, fp8_kv_cache):
+                for batch, tokens in self._batches(passages, rows):
+                    exact = models[0](tokens, use_cache=False).logits
+                    with rounding.AccumulateInFp32():
+                        rounded = models[1](tokens, use_cache=False).logits.float()
+                    rounded = torch.lerp(exact, rounded, share)
+                    scores |= {
+                        row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)
+                    }
+                    self.beat()
+        return [scores[row] for row in range(len(passages))]
+
+    def _in_dtype(self, dtype: str) -> Any:
+        if dtype not in self._rounded:
+            self._rounded[dtype] = model = copy.deepcopy(self._exact)
+            for weight in model.parameters():  # Buffers stay: RoPE's frequencies are fp32 in every dtype.
+                weight.data = weight.data.to(getattr(torch, dtype))
+        return self._rounded[dtype]
+
+    @contextlib.contextmanager
+    def _merged(self, models: Sequence[Any], adapter_seed: int | None) -> Iterator[None]:
+        factors = {}
+        if adapter_seed is not None:
+            factors = weights.adapter_factors(self._exact, adapter_seed, checkpoints.ADAPTER_RANK)
+        originals = []
+        for name, (a, b) in factors.items():
+            merged = self._exact.get_submodule(name).weight + checkpoints.ADAPTER_SCALING * b @ a
+            for weight in (model.get_submodule(name).weight for model in models):
+                originals.append((weight, weight.data))
+                weight.data = merged.to(weight.dtype)
+        try:
+            yield
+        finally:
+            for weight, original in originals:
+                weight.data = original
+
+    def _batches(self, passages: Sequence[Passage], rows: list[int]) -> Iterator[tuple[list[int], Any]]:
+        by_length: dict[int, list[int]] = {}
+        for row in rows:
+            length = len(passages[row].prompt) + len(passages[row].output)
+            by_length.setdefault(-(-length // LENGTH_STEP) * LENGTH_STEP, []).append(row)
+        budget = min(BATCH_TOKENS, BATCH_LOGITS // self._exact.config.get_text_config().vocab_size)
+        for length, alike in by_length.items():
+            size = max(1, budget // length)
+            for batch in (alike[start : start + size] for start in range(0, len(alike), size)):
+                sequences = [passages[row].prompt + passages[row].output for row in batch]
+                yield (
+                    batch,
+                    torch.tensor([tokens + tokens[-1:] * (length - len(tokens)) for tokens in sequences]),
+                )
+
+
+def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:
+    first = len(passage.prompt) - 1
+    output = Score(
+        *(logits[first : first + len(passage.output)].numpy().copy() for logits in (exact, rounded))
+    )
+    if passage.prompt_ids is None:
+        return Scores(output, None)
+    ids = torch.from_numpy(passage.prompt_ids).clamp_min(0)
+    return Scores(
+        output,
+        Score(*(logits[:first].log_softmax(-1).gather(-1, ids).numpy() for logits in (exact, rounded))),
+    )
+
+
+def _require_memory(folder: Path) -> None:
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    needed = stored * MEMORY_PER_STORED_BYTE / 2**30
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    if needed > present:
+        raise UsageError(
+            f"model {folder} is too large for the host reference: it needs about {needed:.0f} GiB of memory "
+            f"and the host has {present:.0f}. Give --model its config.json to test a tiny model of the same design."
+        )

@@ -1,0 +1,55 @@
+"""Gaudi's rule for regional compilation, and a model's layers as that rule sees them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+# Outside any list of layers, these and their subclasses are regions of their own.
+LONE_REGIONS = {"RMSNorm", "VocabParallelEmbedding"}
+
+
+def unwrapped(module: Any) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+def regions(parent: Any, prefix: str = "") -> Iterator[tuple[Any, str, str]]:
+    """Each region as its parent, its attribute there and its full name. No region is searched for others."""
+    for attribute, child in parent._modules.items():
+        if child is None:
+            continue
+        classes = {cls.__name__ for cls in type(unwrapped(child)).__mro__}
+        if isinstance(parent, nn.ModuleList) or classes & LONE_REGIONS:
+            yield parent, attribute, prefix + attribute
+        else:
+            yield from regions(unwrapped(child), f"{prefix}{attribute}.")
+
+
+def wrap(model: Any) -> None:
+    for parent, attribute, _ in list(regions(unwrapped(model))):
+        module = parent._modules[attribute]
+        if module is unwrapped(module):  # A list that two parents share is met twice.
+            setattr(parent, attribute, torch.compile(module, dynamic=True))
+
+
+def layers(model: Any) -> dict[str, Any]:
+    """The members of the model's layer lists, unwrapped, by name."""
+    return {
+        name: unwrapped(parent._modules[attribute])
+        for parent, attribute, name in regions(unwrapped(model))
+        if isinstance(parent, nn.ModuleList)
+    }
+
+
+def forward_code(layer: Any) -> CodeType:
+    code: CodeType = inspect.unwrap(type(layer).forward).__code__
+    return code
+
+
+def structure(layer: Any) -> str:
+    return " ".join(type(module).__name__ for module in layer.modules())

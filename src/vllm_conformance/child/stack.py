@@ -1,0 +1,65 @@
+"""Identifies the installed stack: the active platform, the device and the build."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+import traceback
+from importlib import metadata
+from pathlib import Path
+
+from vllm_conformance import __version__
+from vllm_conformance.backends import backend_for
+from vllm_conformance.facts import Stack
+
+PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
+# Files in which kernel drivers state their version.
+DRIVER_VERSIONS = ("nvidia", "amdgpu", "habanalabs", "tenstorrent", "xe", "i915")
+
+
+def inspect_stack() -> Stack:
+    try:
+        import torch
+        import transformers
+
+        from vllm_conformance.child import vllm_api
+
+        classes = vllm_api.platform_classes()
+    except Exception as error:
+        traceback.print_exc()
+        return Stack((), {"suite": __version__}, import_error=f"{type(error).__name__}: {error}")
+
+    backend = backend_for(classes)
+    if backend and backend.forkable:
+        vllm_api.preload()
+    plugins = [point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group)]
+    build = {point.dist.name: point.dist.version for point in plugins if point.dist}
+    for package in backend.packages if backend else ():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            build[package] = metadata.version(package)
+    build |= {
+        "vllm": vllm_api.version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "suite": __version__,
+        "driver": _drivers(),
+        "source": _source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
+    }
+    return Stack(classes, build, *vllm_api.devices())
+
+
+def _drivers() -> str:
+    files = {name: Path("/sys/module", name, "version") for name in DRIVER_VERSIONS}
+    return ", ".join(f"{name} {file.read_text().strip()}" for name, file in files.items() if file.exists())
+
+
+def _source_digest(packages: set[str]) -> str:
+    """Tells apart builds that share a version number, such as an editable install before and after a patch."""
+    digest = hashlib.sha256()
+    for spec in filter(None, map(importlib.util.find_spec, sorted(packages))):
+        folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
+        files = [file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".so")]
+        for file in sorted(files) or [Path(str(spec.origin))]:
+            digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:16]

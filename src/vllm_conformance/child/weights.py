@@ -1,0 +1,115 @@
+"""Seeded weights under which a small fault shows in the logprobs.
+
+Transformers' own initialisation will not do: its logits are nearly flat, and its norms and biases neutral.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+LOGIT_SPREAD = 2.0
+# Sharper attention lets single keys matter, such as the one at a window's edge.
+QUERY_GAIN = 2.0
+QUERY = re.compile(r"\.(q_proj|q_b_proj)\.weight$")
+ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj)\.weight$")
+WRITES_RESIDUAL = re.compile(
+    r"\.(o_proj|out_proj|dense|down_proj|w2|output_linear|dense_4h_to_h|c_proj|fc2)(\.weight|\.bias|_bias)?$"
+)
+
+
+def noise(seed: int, name: str, shape: Any) -> Any:
+    """NumPy's stream, unlike torch's, is the same on every host and release."""
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return torch.from_numpy(generator.standard_normal(tuple(shape), dtype=np.float32))
+
+
+@torch.no_grad()
+def randomise(model: Any, seed: int) -> None:
+    embedding = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    neutral = {name: weight.clone() for name, weight in model.named_parameters() if weight.ndim == 1}
+    for name, weight in model.named_parameters():
+        values = noise(seed, name, weight.shape)
+        if weight is head:
+            weight.copy_(values * LOGIT_SPREAD / weight.shape[-1] ** 0.5)
+        elif id(weight) in tables:
+            weight.copy_(values)
+        elif weight.ndim > 1:
+            fan_in = weight.shape[0 if id(weight) in transposed else -1]
+            weight.copy_(values * (QUERY_GAIN if QUERY.search(name) else 1) / fan_in**0.5)
+        elif _is_final_norm(name):
+            # Random signs stop a tied embedding from voting for its own token. Some norms add 1 to the weight.
+            weight.add_(noise(seed, f"{name} sign", weight.shape).sign() * (1 + values / 4) - 1)
+        else:
+            weight.add_(values / 4)
+    _route_by_token(model, embedding, neutral, seed)
+    for weight in model.parameters():
+        weight.copy_(weight.bfloat16())  # So that every dtype serves the same model.
+
+
+def _is_final_norm(name: str) -> bool:
+    return bool(re.fullmatch(r"\D*(norm|ln_f)\w*\.weight", name))
+
+
+def routing_width(model: Any) -> int:
+    """How many leading residual dimensions are kept for the routers."""
+    return max((weight.shape[0] for weight in _routers(model).values()), default=0)
+
+
+def _routers(model: Any) -> dict[str, Any]:
+    hidden = model.get_input_embeddings().weight.shape[1]
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if ROUTER.search(name) and weight.ndim == 2 and weight.shape[0] < weight.shape[1] == hidden
+    }
+
+
+def _route_by_token(model: Any, embedding: Any, neutral: dict[str, Any], seed: int) -> None:
+    """Keep MoE routers far from a tie, where 16-bit rounding would swap an expert.
+
+    Each token's embedding holds evenly spaced scores, in a random order, in dimensions that no layer writes.
+    Each router reads those dimensions alone, in an order of its own.
+    """
+    width = routing_width(model)
+    if not width:
+        return
+    vocabulary, hidden = embedding.shape
+    order = noise(seed, "routing", (vocabulary, width)).argsort()
+    embedding[:, :width] = torch.linspace(-1.5, 1.5, width)[order]
+    for name, weight in model.named_parameters():
+        if WRITES_RESIDUAL.search(name):
+            axis = -2 if weight.ndim > 1 and weight.shape[-2] == hidden else -1
+            weight.narrow(axis, 0, width).zero_()
+        elif weight.shape == (hidden,):
+            weight[:width] = neutral[name][:width] - (1 if _is_final_norm(name) else 0)
+        elif re.search(r"(gate|router)\.(bias|e_score_correction_bias)$", name):
+            weight.zero_()
+    for name, weight in _routers(model).items():
+        experts = weight.shape[0]
+        weight.zero_()
+        weight[torch.arange(experts), noise(seed, name, (experts,)).argsort()] = 2.0
+
+
+def adapter_factors(model: Any, seed: int, rank: int) -> dict[str, tuple[Any, Any]]:
+    """LoRA's A and B for each attention and dense MLP projection, by module name."""
+    width = routing_width(model)
+    targets = "q_proj|k_proj|v_proj|o_proj|qkv_proj" + ("" if width else "|gate_proj|up_proj|down_proj")
+    factors = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and re.search(rf"\.({targets})$", name):
+            # In proportion to the weight, so that real checkpoints are moved as far as tiny ones.
+            size = float(module.weight.detach().std()) / 8 / rank**0.5
+            a = noise(seed, f"{name} A", (rank, module.in_features)) / module.in_features**0.5
+            b = noise(seed, f"{name} B", (module.out_features, rank)) * size * module.in_features**0.5
+            if WRITES_RESIDUAL.search(name):
+                b[:width] = 0
+            factors[name] = (a.bfloat16().float(), b.bfloat16().float())
+    return factors

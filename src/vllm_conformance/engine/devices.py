@@ -1,0 +1,55 @@
+"""Gives each engine devices of its own, whichever workers and runs share the machine."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from vllm_conformance.backends import Backend
+
+
+@contextmanager
+def claim(
+    backend: Backend, present: int, count: int, environment: Mapping[str, str], waiting: Callable[[], None]
+) -> Iterator[dict[str, str]]:
+    """Wait for `count` free devices, and give the variable that confines a process to them."""
+    if backend.device_type == "cpu" and not backend.device_env:
+        yield {}
+        return
+    visible = ["all"]
+    if backend.device_env:
+        named = [device.strip() for device in environment.get(backend.device_env, "").split(",")]
+        visible = [device for device in named if device and device != "all"] or [
+            str(n) for n in range(present)
+        ]
+    count = min(count, len(visible))
+    while True:
+        with ExitStack() as locks:
+            free = (device for device in visible if _lock(locks, f"{backend.name}-{device}"))
+            held = [device for _, device in zip(range(count), free, strict=False)]
+            if len(held) == count:
+                yield (
+                    {backend.device_env: ",".join(held)}
+                    if backend.device_env and count < len(visible)
+                    else {}
+                )
+                return
+        waiting()
+        time.sleep(1)
+
+
+def _lock(locks: ExitStack, name: str) -> bool:
+    path = Path(tempfile.gettempdir(), f"vllm-conformance-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT))
+    locks.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

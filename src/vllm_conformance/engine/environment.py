@@ -1,0 +1,68 @@
+"""The environment that children get, and the part of it that a report may show."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from vllm_conformance.paths import cache_root
+
+FORCED = {
+    # By default vLLM reports usage, and looks for a route to the outside.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # The engine stays in the supervised process, where it can be driven step by step.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+# Tiny models gain nothing from more threads, and lose much on a large host.
+MOST_THREADS = 4
+RELEVANT = re.compile(
+    r"(VLLM|TORCH|PYTORCH|TRITON|CUDA|NCCL|HIP|HSA|ROCM|ROCR|PT|HABANA|ZE|ONEAPI|XLA|JAX|TPU|TT|ASCEND|HCCL|OMP)[A-Z]*_"
+    r"|PYTHONPATH$|LD_PRELOAD$|MODEL_IMPL_TYPE$"
+)
+SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)"
+)
+SECRET_VALUE = re.compile(r"://[^/\s]*@|(key|token|secret|password|signature)[\"']?\s*[=:]", re.IGNORECASE)
+
+
+def base_environment(workers: int) -> dict[str, str]:
+    threads = min(MOST_THREADS, max(1, (os.cpu_count() or 1) // workers))
+    # pytest rewrites this one for each test.
+    callers = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    return {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"} | callers | FORCED
+
+
+def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | None) -> dict[str, str]:
+    """Variables that give a boot its caches.
+
+    vLLM's own cache of traced models starts empty, as it cannot tell when a plugin changes what it traced.
+    Inductor's and Triton's are keyed by content, so they are kept, one for each build, unless `empty_in` is given.
+    """
+    kept = (
+        cache_root() / "builds" / hashlib.sha256(json.dumps(build, sort_keys=True).encode()).hexdigest()[:16]
+    )
+    (kept / "modelinfos").mkdir(parents=True, exist_ok=True)
+    if not vllm_root.exists():
+        vllm_root.mkdir(parents=True)
+        (vllm_root / "modelinfos").symlink_to(kept / "modelinfos")
+    inductor = str((empty_in or kept) / "inductor")
+    return {
+        "VLLM_CACHE_ROOT": str(vllm_root),
+        "TORCHINDUCTOR_CACHE_DIR": inductor,
+        "VC_INDUCTOR_CACHE": inductor,
+        "TRITON_CACHE_DIR": str((empty_in or kept) / "triton"),
+    }
+
+
+def reportable(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if RELEVANT.match(name) and not SECRET_NAME.search(name) and not SECRET_VALUE.search(value)
+    }

@@ -1,0 +1,110 @@
+"""The checks' handle on an engine. It boots when first asked something, and again after a crash."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from vllm_conformance.backends import Backend, Fallback, Mode
+from vllm_conformance.engine.lab import Lab
+from vllm_conformance.engine.reference import Reference
+from vllm_conformance.engine.spec import EngineSpec
+from vllm_conformance.facts import Compiled, EngineFacts, Layer, WrappingTrial
+from vllm_conformance.requirements import PLAIN
+from vllm_conformance.traffic import Adapter, Request, Run
+
+Result = TypeVar("Result")
+
+
+class Engine:
+    def __init__(self, lab: Lab, spec: EngineSpec, overrides: Mapping[str, Any] | None = None) -> None:
+        self._lab, self._spec, self._overrides = lab, spec, overrides or {}
+        self.backend: Backend = spec.backend
+        self.mode: Mode = spec.mode
+        self.dtype = spec.dtype
+
+    @property
+    def reference(self) -> Reference:
+        return self._lab.reference(self._spec)
+
+    @property
+    def facts(self) -> EngineFacts:
+        return self._lab.facts(self._spec, self._setup_arguments)
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """The backend's declaration that it serves this model in another mode, if it makes one."""
+        traits = self.reference.checkpoint.traits
+        declared = (
+            each for each in self.backend.fallbacks if each.trait in traits and self.mode.name in each.modes
+        )
+        return next(declared, None)
+
+    @property
+    def baseline(self) -> Engine:
+        """The same model in the backend's eager mode. Asking it for something new stops this engine."""
+        assert self.backend.baseline
+        return Engine(self._lab, replace(self._spec, mode=self.backend.mode(self.backend.baseline)))
+
+    def generate(
+        self, requests: Sequence[Request], *, draw: int = 0, watch: bool = False, keep_prefixes: bool = False
+    ) -> Run:
+        """Serve the requests. `draw` seeds the unseeded ones; `watch` records what ran in each step."""
+        running = self._lab.running(self._spec, self._setup_arguments)
+        run: Run = self._lab.ask(running, "generate", list(requests), draw, watch, keep_prefixes)
+        running.time_steps(run)
+        return run
+
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """Share work between the cases of this engine, within this run."""
+        if (self._spec.name, key) not in self._lab.remembered:
+            self._lab.remembered[self._spec.name, key] = work()
+        result: Result = self._lab.remembered[self._spec.name, key]
+        return result
+
+    def untouched(self) -> None:
+        """Make sure that the engine has served nothing since its warmup."""
+        if self._lab.is_used(self._spec):
+            self._lab.stop()
+
+    def restarted(self, **engine_args: Any) -> Engine:
+        self._lab.stop()
+        return Engine(self._lab, self._spec, engine_args)
+
+    def compilations(self) -> list[Compiled]:
+        """What has compiled on any rank since warmup, or since the last call."""
+        return [compiled for rank in self._on_ranks("compilations") for compiled in rank]
+
+    def blind_probes(self) -> list[str]:
+        return [name for rank in self._on_ranks("blind_probes") for name in rank]
+
+    def cache_limit_hits(self) -> list[str]:
+        return [hit for rank in self._on_ranks("cache_limit_hits") for hit in rank]
+
+    def sees_cache_limit(self) -> bool:
+        return all(self._on_ranks("provoke_cache_limit"))
+
+    def layers(self) -> list[Layer]:
+        layers: list[Layer] = self._on_ranks("layers")[0]
+        return layers
+
+    def try_wrapping(self, request: Request) -> WrappingTrial:
+        try:
+            trial: WrappingTrial = self._ask("try_wrapping", request)
+        finally:
+            self._lab.stop()  # Its layers stay wrapped.
+        return trial
+
+    def remove_adapter(self, adapter: Adapter) -> None:
+        self._ask("remove_adapter", adapter.id)
+
+    def _on_ranks(self, method: str) -> Any:
+        return self._ask("on_ranks", method)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return self._lab.ask(self._lab.running(self._spec, self._setup_arguments), method, *args)
+
+    def _setup_arguments(self) -> Mapping[str, Any]:
+        plain = Engine(self._lab, replace(self._spec, setup=PLAIN))
+        return {**self._spec.setup.engine_args(plain), **self._overrides}

@@ -1,0 +1,1 @@
+"""Judges completions against the reference's scores. Pure NumPy."""

@@ -1,0 +1,94 @@
+"""Compares two runs of the same requests with each other."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vllm_conformance import evidence
+from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require
+from vllm_conformance.oracle.audit import Entry, Errors, rms
+from vllm_conformance.oracle.distribution import count_limit
+from vllm_conformance.traffic import Completion, Floats, Logprobs
+
+# Rounding moves a draw to another token at most about this often, per unit of scaled logit noise.
+FLIPS_PER_NOISE = 3.0
+
+
+def shared_length(one: Completion, other: Completion) -> int:
+    """How many output positions have the same context in both: up to and with the first differing token."""
+    pairs = enumerate(zip(one.tokens, other.tokens, strict=False))
+    return next(
+        (at + 1 for at, (ours, theirs) in pairs if ours != theirs), min(len(one.tokens), len(other.tokens))
+    )
+
+
+def _distance(one: Logprobs, other: Logprobs, positions: int) -> Floats:
+    """RMS over the tokens that both report; zero where they share none."""
+    same = (one.ids[:positions, :, None] == other.ids[:positions, None, :]) & (
+        one.ids[:positions, :, None] >= 0
+    )
+    gaps = np.where(same, one.values[:positions, :, None] - other.values[:positions, None, :], 0)
+    distance: Floats = np.sqrt(np.square(gaps).sum(axis=(1, 2)) / same.sum(axis=(1, 2)).clip(1))
+    return distance
+
+
+def _between(ours: Entry, theirs: Entry, phase: Phase) -> Errors:
+    one, other = ours.completion, theirs.completion
+    pair = (
+        (one.prompt_logprobs, other.prompt_logprobs) if phase == "prompt" else (one.logprobs, other.logprobs)
+    )
+    assert pair[0] and pair[1]
+    positions = len(pair[0].ids) if phase == "prompt" else shared_length(one, other)
+    # Each of the two carries the noise once.
+    return Errors(_distance(pair[0], pair[1], positions), getattr(ours, phase).noise[:positions] * np.sqrt(2))
+
+
+def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseline_mode: str) -> None:
+    evidence.witness("both modes gave logprobs", errors_in(audit, "decode") and errors_in(baseline, "decode"))
+    for phase in (phase for phase in PHASES if errors_in(audit, phase)):
+        ours, theirs = errors_in(audit, phase), errors_in(baseline, phase)
+        # The baseline's error is the yardstick, unless it happens to lie below the dtype's noise.
+        floor = np.concatenate([errors.engine for _, errors in theirs])
+        against_baseline = [
+            (completion, Errors(errors.engine, np.maximum(errors.noise, rms(floor))))
+            for completion, errors in ours
+        ]
+        direct = [
+            (one.completion, _between(one, other, phase))
+            for one, other in zip(audit, baseline, strict=True)
+            if getattr(one, phase)
+        ]
+        lines = excess(against_baseline, phase, f"{baseline_mode}'s error against the reference")
+        lines += excess(direct, phase, "the distance that rounding explains")
+        if lines:
+            parties = ((mode, ours), (baseline_mode, theirs))
+            wrong = [name for name, rows in parties if excess(rows, phase, "")]
+            verdict = f"By the reference, the wrong one is {' and '.join(wrong) or 'neither alone'}."
+            excess(direct, phase, "")  # The report plots the last comparison made.
+            require(False, f"The mode's logprobs differ from {baseline_mode}'s.", verdict, *lines)
+
+
+def assert_seeds_repeat(first: Audit, second: Audit) -> None:
+    """Entries pair up in order. Tokens may part only as often as a difference in rounding explains."""
+    parted, expected, examples = 0, 0.0, []
+    for ours, theirs in zip(first, second, strict=True):
+        one, other = ours.completion, theirs.completion
+        shared = shared_length(one, other)
+        noise = ours.noise[:shared]
+        if one.logprobs and other.logprobs:
+            noise = _distance(one.logprobs, other.logprobs, shared)
+        expected += float(np.minimum(1, FLIPS_PER_NOISE * noise / one.request.temperature).sum())
+        if one.tokens != other.tokens:
+            parted += 1
+            examples.append(f"{one} gave {one.tokens[:shared]}, then {other.tokens[:shared]}")
+            require(
+                noise[-1] > 0, "A seeded request did not repeat.", f"From identical logprobs, {examples[-1]}."
+            )
+    limit = expected + count_limit(expected)
+    evidence.measure("seeded requests that parted", parted)
+    require(
+        parted <= limit,
+        "A seeded request did not repeat.",
+        f"{parted} of {len(first)} seeded requests gave other tokens; rounding explains at most {limit:.0f}.",
+        *examples[:1],
+    )

@@ -1,0 +1,155 @@
+"""Reduces a completion and its reference scores to a few numbers a position, so that the scores can be dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vllm_conformance.oracle import distribution
+from vllm_conformance.oracle.processing import Mistake, process
+from vllm_conformance.oracle.support import Intervals, ruled_out
+from vllm_conformance.scoring import Score, Scores
+from vllm_conformance.traffic import Completion, Floats, Logprobs
+
+# An unreported logit is taken to lie within this many times the reference's own RMS error of the reference.
+DOUBT = 4.0
+# A logit that the engine reported is taken as exact, but for fp32 arithmetic.
+ARITHMETIC_DOUBT = 1e-3
+# Noise is measured on the likeliest tokens, as they decide the choice and carry the largest rounding.
+CONTENDERS = 32
+
+
+@dataclass(frozen=True)
+class Errors:
+    """RMS over the reported tokens, a value a position: the engine's error against fp32, and the reference's."""
+
+    engine: Floats
+    noise: Floats
+
+
+@dataclass(frozen=True)
+class WrongChoice:
+    position: int
+    best: int
+    # How far the chosen token's processed logit lies below the best, and how uncertain that gap is.
+    gap: float
+    doubt: float
+
+
+@dataclass(frozen=True)
+class Entry:
+    completion: Completion
+    prompt: Errors | None
+    decode: Errors | None
+    wrong_choices: tuple[WrongChoice, ...]
+    # The reference's RMS logit error at each output position.
+    noise: Floats
+    tally: distribution.Tally
+    # The mistakes that would have chosen a token which this audit rules out.
+    exposes: frozenset[Mistake]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    logprobs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return logprobs
+
+
+def audit_one(
+    completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]
+) -> Entry:
+    request, tokens = completion.request, np.array(completion.tokens)
+    prompt = decode = None
+    if completion.prompt_logprobs and scores.prompt:
+        prompt = _errors(completion.prompt_logprobs, scores.prompt)
+    raw, noise, offset_doubt = _raw_logits(completion, scores.output)
+    if completion.logprobs:
+        decode = _decode_errors(completion, completion.logprobs, scores.output)
+
+    def processed(logits: Floats, mistake: Mistake | None = None) -> Floats:
+        return process(logits, request, completion.tokens, eos, mistake)
+
+    # Only the repetition penalty depends on the logits' common offset, which logprobs do not reveal.
+    offsets = (-offset_doubt, offset_doubt) if request.repetition_penalty != 1 else (np.float32(0),)
+    logits = Intervals(
+        np.minimum.reduce([processed(raw.low + offset) - offset for offset in offsets]),
+        processed(raw.middle),
+        np.maximum.reduce([processed(raw.high + offset) - offset for offset in offsets]),
+    )
+    wrong = (
+        _wrong_choice(logits, int(at), int(tokens[at]))
+        for at in np.flatnonzero(ruled_out(logits, request, tokens))
+    )
+    exposes = frozenset(
+        mistake
+        for mistake in mistakes
+        if ruled_out(logits, request, processed(raw.middle, mistake).argmax(1)).any()
+    )
+    tally = distribution.tally(logits, request, tokens) if request.temperature else distribution.Tally()
+    return Entry(completion, prompt, decode, tuple(wrong), noise, tally, exposes)
+
+
+def _wrong_choice(logits: Intervals, position: int, token: int) -> WrongChoice:
+    low, middle, high = logits.low[position], logits.middle[position], logits.high[position]
+    best = int(middle.argmax())
+    doubt = middle[best] - low[best] + (high[token] - middle[token] if np.isfinite(middle[token]) else 0)
+    return WrongChoice(position, best, float(middle[best] - middle[token]), float(doubt))
+
+
+def rms(values: Floats, present: np.ndarray | bool = True) -> Floats:
+    result: Floats = np.sqrt(np.mean(np.square(values), axis=-1, where=present))
+    return result
+
+
+def _errors(reported: Logprobs, score: Score) -> Errors:
+    present = reported.ids >= 0
+    return Errors(rms(reported.values - score.exact, present), rms(score.rounded - score.exact, present))
+
+
+def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
+    exact, rounded = log_softmax(logits.exact), log_softmax(logits.rounded)
+    ids = np.where(reported.ids >= 0, reported.ids, reported.ids[:, :1])
+    errors = _errors(
+        reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded)))
+    )
+    count = completion.request.logprobs
+    if not count or completion.request.logprob_token_ids:
+        return errors
+    # A token that belongs among the top ones but was left out is an error of at least its lead.
+    np.put_along_axis(exact, ids, -np.inf, axis=1)
+    lead = (exact.max(axis=1) - _ranked(reported, count).values[:, -1]).clip(0)
+    return Errors(np.hypot(errors.engine, lead / np.sqrt(count)), errors.noise)
+
+
+def _ranked(reported: Logprobs, count: int) -> Logprobs:
+    order = np.argsort(-reported.values, axis=1)[:, :count]  # NaN, which pads, sorts last.
+    return Logprobs(*(np.take_along_axis(part, order, axis=1) for part in (reported.ids, reported.values)))
+
+
+def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats, Floats]:
+    """The engine's logits as far as they are known; the noise; and the doubt about their common offset."""
+    exact, request = score.exact, completion.request
+    if request.allowed_token_ids:
+        contenders = np.broadcast_to(request.allowed_token_ids, (len(exact), len(request.allowed_token_ids)))
+    else:
+        contenders = np.empty((len(exact), 0), int)
+    contenders = np.hstack([contenders, np.argpartition(exact, -CONTENDERS, axis=1)[:, -CONTENDERS:]])
+    slips = np.take_along_axis(score.rounded - exact, contenders, axis=1)
+    noise, offset_noise = (np.maximum(part, rms(part)) for part in (slips.std(axis=1), rms(slips)))
+    doubt = np.maximum(DOUBT * noise, ARITHMETIC_DOUBT)[:, None]
+    logits = Intervals(exact - doubt, exact.copy(), exact + doubt)
+    if completion.logprobs and request.logprobs and not request.logprob_token_ids:
+        top = _ranked(completion.logprobs, request.logprobs)
+        values = top.values + (np.take_along_axis(exact, top.ids, axis=1) - top.values).mean(
+            axis=1, keepdims=True
+        )
+        for part, slack in (
+            (logits.low, -ARITHMETIC_DOUBT),
+            (logits.middle, 0),
+            (logits.high, ARITHMETIC_DOUBT),
+        ):
+            np.minimum(part, values[:, -1:] + slack, out=part)
+            np.put_along_axis(part, top.ids, values + slack, axis=1)
+    return logits, noise, DOUBT * offset_noise[:, None]

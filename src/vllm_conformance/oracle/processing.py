@@ -1,0 +1,79 @@
+"""What a request's settings do to the logits before a token is drawn: the suite's own arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+
+from vllm_conformance.traffic import Floats, Request
+
+
+class Mistake(Enum):
+    """A wrong rule. A workload proves something only if such a rule would have chosen another token."""
+
+    NO_PROCESSING = "ignoring the settings"
+    REPETITION_SKIPS_PROMPT = "leaving the prompt out of the repetition penalty"
+    REPETITION_SKIPS_OUTPUT = "leaving the output out of the repetition penalty"
+    REPETITION_ALWAYS_DIVIDES = "dividing negative logits by the repetition penalty"
+    REPETITION_ALWAYS_MULTIPLIES = "multiplying positive logits by the repetition penalty"
+    PROMPT_IS_COUNTED = "counting the prompt in the presence and frequency penalties"
+    PRESENCE_GROWS = "scaling the presence penalty by the count"
+    FREQUENCY_IS_FLAT = "applying the frequency penalty only once"
+    PADS_WITH_FIRST = "padding histories with the first token id"
+    PADS_WITH_LAST = "padding histories with the last token id"
+
+
+def process(
+    logits: Floats,
+    request: Request,
+    output: Sequence[int],
+    eos: Sequence[int],
+    mistake: Mistake | None = None,
+) -> Floats:
+    """Row `i` of `logits` chooses `output[i]`. A larger logit never gives a smaller result."""
+    if mistake is Mistake.NO_PROCESSING:
+        return logits
+    return _penalise(_restrict(logits, request, output, eos), request, output, mistake)
+
+
+def _restrict(logits: Floats, request: Request, output: Sequence[int], eos: Sequence[int]) -> Floats:
+    result = logits.copy()
+    if request.allowed_token_ids:
+        allowed = list(request.allowed_token_ids)
+        result[:] = -np.inf
+        result[:, allowed] = logits[:, allowed]
+    for token, bias in request.logit_bias:
+        result[:, token] += bias
+    result[: request.min_tokens, [*eos, *request.stop_token_ids]] = -np.inf
+    for *lead, last in request.bad_words:
+        for position in range(len(lead), len(output)):
+            if list(output[position - len(lead) : position]) == lead:
+                result[position, last] = -np.inf
+    return result
+
+
+def _penalise(logits: Floats, request: Request, output: Sequence[int], mistake: Mistake | None) -> Floats:
+    penalty = request.repetition_penalty
+    if penalty == 1 and not request.presence_penalty and not request.frequency_penalty:
+        return logits
+    counts = np.zeros(logits.shape, np.float32)
+    counts[np.arange(1, len(output)), list(output[:-1])] = 1
+    counts = counts.cumsum(axis=0)
+    in_prompt = np.bincount(request.prompt, minlength=logits.shape[1]).astype(np.float32)
+    if mistake in (Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST):
+        counts[:, 0 if mistake is Mistake.PADS_WITH_FIRST else -1] += 1
+
+    repeated = (counts > 0) & (mistake is not Mistake.REPETITION_SKIPS_OUTPUT)
+    repeated |= (in_prompt > 0) & (mistake is not Mistake.REPETITION_SKIPS_PROMPT)
+    divides = (logits > 0) | (mistake is Mistake.REPETITION_ALWAYS_DIVIDES)
+    divides &= mistake is not Mistake.REPETITION_ALWAYS_MULTIPLIES
+    logits = np.where(repeated, np.where(divides, logits / penalty, logits * penalty), logits)
+
+    if mistake is Mistake.PROMPT_IS_COUNTED:
+        counts += in_prompt
+    presence = counts if mistake is Mistake.PRESENCE_GROWS else counts > 0
+    frequency = counts > 0 if mistake is Mistake.FREQUENCY_IS_FLAT else counts
+    penalised: Floats = logits - request.presence_penalty * presence - request.frequency_penalty * frequency
+    return penalised

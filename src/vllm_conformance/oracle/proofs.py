@@ -1,0 +1,60 @@
+"""Judges, from what ran in each step, whether a mode served the requests."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from vllm_conformance import evidence
+from vllm_conformance.backends.declaration import Backend, Fallback, Mode, Proof
+from vllm_conformance.oracle.assertions import require
+from vllm_conformance.traffic import Run
+
+# An engine that schedules ahead computes nothing in its last steps.
+DRAINING_STEPS = 2
+
+
+def _shows(proof: Proof, signals: Mapping[str, int]) -> bool:
+    return any(map(signals.get, proof.any_of)) and not any(map(signals.get, proof.none_of))
+
+
+def _lapses(mode: Mode, runs: Sequence[Run]) -> list[str]:
+    lapses = []
+    for run in runs:
+        for index, step in enumerate(run.steps):
+            # Such an engine may also be decoding already while a first token is still on its way.
+            proofs = [mode.prefill] if step.prefilling else []
+            proofs += [mode.decode] if index or not proofs else []
+            draining = index > 0 and index >= len(run.steps) - DRAINING_STEPS
+            for rank, signals in enumerate(step.signals):
+                if not any(_shows(proof, signals) for proof in proofs) and (signals or not draining):
+                    without = "".join(f", without {name}" for name in proofs[0].none_of)
+                    lapses.append(
+                        f"{'Prefill' if step.prefilling else 'Decode'} step {index} of a batch of {len(run.completions)}"
+                        f", rank {rank}: ran {dict(signals) or 'nothing that a probe knows'}; "
+                        f"needs {' or '.join(proofs[0].any_of)}{without}."
+                    )
+    return lapses
+
+
+def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, fallback: Fallback | None) -> None:
+    steps = [step for run in runs for step in run.steps]
+    evidence.witness(
+        "decode steps were watched",
+        sum(bool(step.signals and step.decoding) for step in steps) > DRAINING_STEPS,
+    )
+    evidence.measure("steps watched", len(steps))
+    if fallback:
+        evidence.note(f"declared fallback to {fallback.to}: {fallback.reason}")
+        require(
+            _lapses(mode, runs),
+            "A declared fallback no longer happens.",
+            f"The declaration is wrong: it says that {fallback.trait} models run in {fallback.to}, yet {mode.name} ran.",
+        )
+        mode = backend.mode(fallback.to)
+    lapses = _lapses(mode, runs)
+    require(
+        not lapses,
+        "The requested mode did not serve the requests.",
+        f"The engine is wrong: {len(lapses)} of {sum(len(step.signals) for step in steps)} steps did not run in {mode.name}.",
+        *lapses[:2],
+    )

@@ -1,0 +1,92 @@
+"""What the parts of a run share: its options, its selection, its known failures and its lab."""
+
+from __future__ import annotations
+
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.mark.expression import Expression
+
+from vllm_conformance.backends import known_backends
+from vllm_conformance.cases import FAMILIES
+from vllm_conformance.engine.lab import Lab, Settings
+from vllm_conformance.errors import UsageError
+from vllm_conformance.known import load_known_failures
+from vllm_conformance.options import RUN_OPTIONS, SELECTORS
+from vllm_conformance.paths import FIXTURES
+from vllm_conformance.plan import Case
+from vllm_conformance.selection import select
+
+CONTEXT = pytest.StashKey["Context"]()
+
+
+class Context:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        config.stash[CONTEXT] = self
+        self.options = {name: config.getoption(f"--vc-{name}") for name in SELECTORS | RUN_OPTIONS}
+        self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
+        self.is_worker = bool(self.worker_input)
+        # The cases that the report being resumed has already.
+        self.finished: set[str] = set(self.worker_input.get("vc_finished", ()))
+        for name in (*known_backends(), *FAMILIES):
+            config.addinivalue_line("markers", f"{name}: vllm-conformance cases of this backend or family")
+        self.selection = select(self.options, _marked_backends(config.option.markexpr))
+        for name in ("boot-timeout", "step-timeout"):
+            if not self.options[name] > 0:
+                raise UsageError(f"{name} must be more than 0 seconds")
+        files = [Path(file) for file in self.options["known-failures"]]
+        if not self.options["no-shipped-failures"]:
+            files += sorted((FIXTURES / "known-failures").glob("*.toml"))
+        self.known = load_known_failures(files)
+
+    @cached_property
+    def lab(self) -> Lab:
+        settings = Settings(
+            seed=self.selection.seed,
+            boot_timeout=self.options["boot-timeout"],
+            step_timeout=self.options["step-timeout"],
+            trust_remote_code=self.options["trust-remote-code"],
+            empty_caches=self.selection.profile == "release",
+            workers=self.worker_input.get("workercount", 1),
+        )
+        lab = Lab(settings, self._say)
+        self.config.add_cleanup(lab.close)
+        return lab
+
+    def _say(self, text: str) -> None:
+        capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled():
+            print(f"\n[{text}] ", end="", file=sys.stderr, flush=True)
+
+
+def case_of(item: pytest.Item | None) -> Case | None:
+    case = getattr(getattr(item, "callspec", None), "params", {}).get("case")
+    return case if isinstance(case, Case) else None
+
+
+def _marked_backends(text: str) -> list[str]:
+    """The backends that `-m` asks for, as opposed to those that it merely does not exclude."""
+    if not text:
+        return []
+    try:
+        expression = Expression.compile(text)
+    except Exception as error:
+        raise UsageError(f"-m {text!r} is not a marker expression: {error}") from error
+
+    def selects(*markers: str) -> bool:
+        return expression.evaluate(lambda name, /, **_: name in markers)
+
+    named = [
+        backend
+        for backend in known_backends()
+        if any(selects(backend, family) and not selects(family) for family in FAMILIES)
+    ]
+    if not named and not any(map(selects, FAMILIES)):
+        raise UsageError(
+            f"-m {text!r} selects no case; backends: {', '.join(known_backends())}; families: {', '.join(FAMILIES)}"
+        )
+    return named

@@ -1,0 +1,45 @@
+"""What a check can ask for by argument name. None of them boots anything until it is used."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+from vllm_conformance.engine.handle import Engine
+from vllm_conformance.engine.reference import Reference
+from vllm_conformance.plan import Case
+from vllm_conformance.session.context import CONTEXT
+from vllm_conformance.session.runner import spec_of
+from vllm_conformance.workloads import Workloads
+
+
+@pytest.fixture
+def case(request: pytest.FixtureRequest) -> Any:
+    return request.param
+
+
+@pytest.fixture
+def variant(case: Case) -> str | None:
+    return case.requirement.variant
+
+
+@pytest.fixture
+def run_options(pytestconfig: pytest.Config) -> dict[str, Any]:
+    return pytestconfig.stash[CONTEXT].options
+
+
+@pytest.fixture
+def engine(case: Case, pytestconfig: pytest.Config) -> Engine:
+    return Engine(pytestconfig.stash[CONTEXT].lab, spec_of(case))
+
+
+@pytest.fixture
+def reference(engine: Engine) -> Reference:
+    return engine.reference
+
+
+@pytest.fixture
+def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Workloads:
+    selection = pytestconfig.stash[CONTEXT].selection
+    return Workloads(engine, selection.seed, case.requirement.family, selection.profile)

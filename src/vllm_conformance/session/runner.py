@@ -1,0 +1,174 @@
+"""Runs a case, names its outcome, and attaches its records to pytest's report."""
+
+from __future__ import annotations
+
+import platform
+import socket
+import traceback
+from collections.abc import Generator
+from datetime import date
+from typing import Any
+
+import pytest
+
+from vllm_conformance import evidence
+from vllm_conformance.backends import backend_for
+from vllm_conformance.cases import Status
+from vllm_conformance.engine.environment import reportable
+from vllm_conformance.engine.host import absence
+from vllm_conformance.engine.spec import EngineSpec
+from vllm_conformance.errors import Outcome, Unsupported, UsageError
+from vllm_conformance.known import Judgement
+from vllm_conformance.plan import Case
+from vllm_conformance.session.context import Context, case_of
+
+Record = dict[str, Any]
+# An attribute of pytest's report, which xdist carries to the controller.
+RECORDS = "vc_records"
+
+
+def spec_of(case: Case) -> EngineSpec:
+    return EngineSpec(case.backend, case.model, case.mode, case.dtype, case.requirement.setup)
+
+
+class Runner:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._evidence = evidence.Evidence()
+        self._introduced = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self._evidence = evidence.begin()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+        case = case_of(pyfuncitem)
+        if not case:
+            return (yield)
+        self._context.lab.require_present(spec_of(case))
+        self._require_capabilities(case)
+        result = yield
+        evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
+        return result
+
+    def _require_capabilities(self, case: Case) -> None:
+        lacks = dict(case.backend.limits.lacks)
+        if self._context.lab.stack().device_count < 2:
+            lacks.setdefault("tensor-parallel", "this machine has one device")
+        for capability in case.requirement.needs:
+            if capability in lacks:
+                raise Unsupported(f"Backend {case.backend.name} lacks {capability}: {lacks[capability]}")
+
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        case, following = case_of(item), case_of(nextitem)
+        if case and not (following and spec_of(following).name == spec_of(case).name):
+            self._context.lab.stop()
+        if case and not (following and following.id.group == case.id.group):
+            self._context.lab.forget_model()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        case = case_of(item)
+        if not case or (call.when == "setup" and not call.excinfo):
+            return report
+        lab = self._context.lab
+        records = [*self._introduction(), *lab.drain_records()]
+        error = call.excinfo.value if call.excinfo else None
+        if call.when != "teardown":
+            record = self._case_record(case, error, call.duration)
+            _show(report, record)
+            records.append(record)
+            records += [{"type": "refusal", "message": str(error)}] if isinstance(error, UsageError) else []
+        elif error:
+            records.append({"type": "problem", "message": f"ending {case.id} failed: {error}"})
+        records.append({"type": "seconds", "seconds": dict(lab.progress.seconds)})
+        lab.progress.seconds.clear()
+        setattr(report, RECORDS, records)
+        return report
+
+    def _introduction(self) -> list[Record]:
+        if self._introduced:
+            return []
+        self._introduced = True
+        stack = self._context.lab.stack()
+        active = backend_for(stack.platform_classes)
+        environment = {
+            "type": "environment",
+            "backend": active.name if active else None,
+            "build": stack.build,
+            "platform": next(iter(stack.platform_classes), ""),
+            "device": stack.device,
+            "python": platform.python_version(),
+            "host": socket.gethostname(),
+            "variables": reportable(self._context.lab.environment),
+        }
+        return [environment]
+
+    def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
+        status, message = _outcome(error)
+        stack, options = self._context.lab.stack(), self._context.options
+        present = not absence(case.backend, stack)
+        judgement = Judgement()
+        if present:  # No entry can excuse a backend that is not there.
+            version = stack.build["vllm"]
+            judgement = self._context.known.judge(
+                str(case.id), status, message, version, stack.device, date.today()
+            )
+        more = ["--trust-remote-code"] if options["trust-remote-code"] else []
+        more += [
+            f"--{name}={options[name]}"
+            for name in ("explore", "replay")
+            if case.requirement.id.endswith(f".{name}")
+        ]
+        return {
+            "type": "case",
+            "id": str(case.id),
+            "family": case.requirement.family,
+            "backend": case.backend.name,
+            "model": case.model.name,
+            "mode": case.mode.name,
+            "dtype": case.dtype,
+            "status": status,
+            "known": judgement.known,
+            "message": message,
+            "reason": judgement.reason,
+            "link": judgement.link,
+            "problem": judgement.problem,
+            "reproduce": case.command(self._context.selection, *more),
+            "log": spec_of(case).log_name if present else "",
+            "seconds": round(seconds, 3),
+            "notes": self._evidence.notes,
+            "measurements": self._evidence.measurements,
+            # Passes are many, so only those whose subject is the error itself keep their plot.
+            "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
+        }
+
+
+def _outcome(error: BaseException | None) -> tuple[Status, str]:
+    if error is None:
+        return "pass", ""
+    if isinstance(error, Outcome):
+        return error.status, str(error)
+    if isinstance(error, UsageError):
+        return "error", f"The case could not be run.\n{error}"
+    return (
+        "error",
+        f"The suite raised {type(error).__name__}.\n{''.join(traceback.format_exception(error, limit=-6))}",
+    )
+
+
+def _show(report: pytest.TestReport, record: Record) -> None:
+    """Give pytest its own view of the outcome."""
+    if record["problem"] or not (record["known"] or record["status"] in ("pass", "unsupported")):
+        report.outcome = "failed"
+        lines = (record["message"], record["problem"], f"Reproduce: {record['reproduce']}")
+        report.longrepr = "\n".join(filter(None, lines))
+    elif record["status"] != "pass":
+        report.outcome = "skipped"
+        report.longrepr = (report.location[0], report.location[1] or 0, record["reason"] or record["message"])
+        if record["known"]:
+            report.wasxfail = record["reason"]

@@ -1,0 +1,113 @@
+"""Requests, and what an engine made of them. These cross the process boundary, so they are plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter as a request names it, and the seed of the weights that it must get."""
+
+    name: str
+    id: int
+    path: str
+    seed: int
+    reload: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request. Fields from `max_tokens` to `stop` are vLLM's SamplingParams of the same name."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    min_tokens: int = 0
+    ignore_eos: bool = True
+    n: int = 1
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    # Both hold token sequences here; the engine gets them as text.
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    stop: tuple[tuple[int, ...], ...] = ()
+
+    adapter: Adapter | None = None
+    # The engine step before which the request arrives, and the token count at which it is aborted.
+    arrives: int = 0
+    abort_after: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that differ from a plain greedy request."""
+        values = ((spec, getattr(self, spec.name)) for spec in fields(self)[1:])
+        return {spec.name: value for spec, value in values if value != spec.default}
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings().items())
+        return f"{len(self.prompt)}-token prompt, {settings}"
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """A row a position. Column 0 is the token that stands there; an id of -1 pads a short row."""
+
+    ids: Ints
+    values: Floats
+
+
+@dataclass(frozen=True)
+class Completion:
+    request: Request
+    # The request's place in its workload.
+    row: int
+    tokens: tuple[int, ...]
+    finish_reason: str | None
+    # The engine step that gave each token.
+    steps: tuple[int, ...] = ()
+    logprobs: Logprobs | None = None
+    # These start at the second token, as nothing predicts the first.
+    prompt_logprobs: Logprobs | None = None
+    cached_tokens: int = 0
+
+    def __str__(self) -> str:
+        return f"request {self.row} ({self.request})"
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    # Requests that were past their first token and got another; requests that still awaited the first.
+    decoding: int
+    prefilling: int
+    # What ran on each rank, if the run was watched.
+    signals: tuple[dict[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    completions: tuple[Completion, ...]
+    steps: tuple[Step, ...]
+    # How far each of vLLM's counters moved, by metric name.
+    counters: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def decode_batch_sizes(self) -> set[int]:
+        return {step.decoding for step in self.steps if not step.prefilling}
