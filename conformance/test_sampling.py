@@ -22,7 +22,8 @@ from vllm_conformance.api import (
     witness_exposes,
 )
 
-TEMPERATURE_ERROR = 0.05
+# With logprobs, the exact supports of top-p and min-p pin the temperature down too.
+TEMPERATURE_ERROR = {"tokens": 0.05, "logprobs": 0.12}
 MOST_ROUNDS = 40
 
 
@@ -151,10 +152,11 @@ def assert_truncated(engine, reference, workloads, form, rows):
 def test_temperature(engine, reference, workloads, variant):
     """Tokens MUST be drawn from the softmax of the logits over the temperature.
 
-    The sample grows until a 5% error in temperature would be seen 99 times in 100; 2.5% in `release`.
+    The sample grows until a 5% error in temperature (12% with logprobs; half of each in `release`) would be
+    seen 99 times in 100.
     """
     rows = [{"temperature": 0.8}, {"temperature": 1.25}]
-    error = TEMPERATURE_ERROR / workloads.scale**0.5
+    error = TEMPERATURE_ERROR[variant] / workloads.scale**0.5
     audit = []
     for round_ in range(MOST_ROUNDS * workloads.scale):
         audit += draws(engine, reference, workloads, variant, rows, round_)

@@ -27,6 +27,7 @@ RECIPE_FIELDS = {
     "core": bool,
     "lacks": list,
     "config": dict,
+    "engine": dict,
     "sensitive_to": dict,
 }
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
@@ -41,6 +42,8 @@ class Recipe:
     # True if `config` describes a full-size model, to be shrunk.
     shrink: bool = False
     covers: str = ""
+    # Arguments of vllm.LLM that this model is served with.
+    engine: Mapping[str, Any] = field(default_factory=dict)
     # For each parameter of the mechanism, another value that must visibly change the output.
     sensitive_to: Mapping[str, Any] = field(default_factory=dict)
 
@@ -138,6 +141,7 @@ def _read_recipe(path: Path) -> Model:
         table["model_type"].strip().lower(),
         table.get("config", {}),
         covers=table.get("covers", ""),
+        engine=table.get("engine", {}),
         sensitive_to=table.get("sensitive_to", {}),
     )
     return Model(_label(path.stem), str(path), recipe, table.get("core", False), lacks)

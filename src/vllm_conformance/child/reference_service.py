@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -82,9 +81,7 @@ class ReferenceService(Service):
 
     def _in_dtype(self, dtype: str) -> Any:
         if dtype not in self._rounded:
-            self._rounded[dtype] = model = copy.deepcopy(self._exact)
-            for weight in model.parameters():  # Buffers stay: RoPE's frequencies are fp32 in every dtype.
-                weight.data = weight.data.to(getattr(torch, dtype))
+            self._rounded[dtype] = rounding.rounded_copy(self._exact, getattr(torch, dtype))
         return self._rounded[dtype]
 
     @contextlib.contextmanager

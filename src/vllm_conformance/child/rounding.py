@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ PRODUCTS = {
     torch.matmul,
     torch.Tensor.matmul,
     torch.bmm,
-    torch.baddbmm,
+    torch.Tensor.baddbmm,
     torch.addmm,
 }
 
@@ -26,9 +27,24 @@ class AccumulateInFp32(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function not in PRODUCTS or kwargs:
+        if function not in PRODUCTS:
             return function(*args, **kwargs or {})
-        return function(*(arg if arg is None else arg.float() for arg in args)).to(args[0].dtype)
+        wide = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        return function(*map(_widened, args), **wide).to(args[0].dtype)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
+def rounded_copy(model: Any, dtype: Any) -> Any:
+    rounded = copy.deepcopy(model)
+    for weight in rounded.parameters():  # Buffers stay: RoPE's frequencies are fp32 in every dtype.
+        weight.data = weight.data.to(dtype)
+    # Attention kernels add ALiBi in fp32. Rounding it, as Transformers does, would loosen the bound ninefold.
+    if build := getattr(rounded.base_model, "build_alibi_tensor", None):
+        rounded.base_model.build_alibi_tensor = lambda mask, heads, dtype: build(mask, heads, torch.float32)
+    return rounded
 
 
 @contextlib.contextmanager

@@ -122,7 +122,7 @@ class Lab:
                     devices.claim(backend, stack.device_count, ranks, environment, waiting)
                 )
             child = self._host.launcher_for(backend, mode.env).fork(SERVICE, environment, own / "engine.log")
-            return Running(spec, child, resources.pop_all())
+            return Running(spec, child, resources.pop_all(), ranks)
 
     def ask(self, running: Running, method: str, *args: Any) -> Any:
         running.used = True
@@ -144,7 +144,7 @@ class Lab:
         running, self._running = self._running, None
         if running:
             with running.resources, self.progress.during("shutdown", ""):
-                running.child.end(gently)
+                running.child.end(gently and not running.holds_nothing)
                 self._records += [running.new_log(), *([running.record()] if running.boot_seconds else [])]
 
     def forget_model(self) -> None:

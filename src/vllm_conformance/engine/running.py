@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_conformance.engine.processes import Child
 from vllm_conformance.engine.spec import EngineSpec
+
 from vllm_conformance.traffic import Request, Run
 
 
@@ -19,10 +20,16 @@ class Running:
     child: Child
     # Releases its devices and removes its caches.
     resources: ExitStack
+    ranks: int
     boot_seconds: float = 0.0
     used: bool = False
     _log_sent: int = 0
     _step_seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def holds_nothing(self) -> bool:
+        """True of a lone process on the host, which leaves no device or shared memory to release."""
+        return self.spec.backend.device_type == "cpu" and self.ranks == 1
 
     def time_steps(self, run: Run) -> None:
         kind = _kind([completion.request for completion in run.completions])

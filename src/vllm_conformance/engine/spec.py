@@ -16,7 +16,7 @@ MAX_LENGTH = 640
 MAX_SEQUENCES = 72
 PREFILL_CHUNK = 192
 LOGPROBS = 20
-TINY_KV_CACHE_BYTES = 2**28
+TINY_KV_CACHE_BYTES = 2**27
 REAL_KV_CACHE_BYTES = 2**31
 
 
@@ -63,7 +63,8 @@ class EngineSpec:
             "disable_log_stats": False,
             "trust_remote_code": trust_remote_code,
         }
-        for overlay in (self.backend.engine_args, self.booted_mode.engine_args, of_setup):
+        of_model = self.model.recipe.engine if self.model.recipe else {}
+        for overlay in (self.backend.engine_args, self.booted_mode.engine_args, of_model, of_setup):
             arguments = _merged(arguments, overlay)
         return arguments
 
