@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from vllm_conformance.api import Setup, measure, require, requirement, witness
+from vllm_conformance.api import Setup, measure, require, requirement, scan_paths, witness
 
 # The check wraps the layers itself, between two passes of one engine.
 UNWRAPPED = Setup("unwrapped", uncompiled=True)
@@ -45,3 +45,19 @@ def test_layers(engine, workloads):
         f"The model's code is wrong after its last layer: {trial.raised or 'it gave other tokens.'}",
         *lines,
     )
+
+
+# The source is the same for every model, so it is read once, in Llama's cell.
+@requirement("source", where=lambda scope: bool(scope.mode.regional) and scope.model.name == "llama")
+def test_source(engine):
+    """The models of the installed vLLM and its platform plugin MUST NOT test the class of a wrapped layer."""
+    result = scan_paths(engine.model_sources)
+    measure("files", result.files)
+    # One line, so that a known failure that quotes it cannot hide another file.
+    files = sorted({finding.path.as_posix().rpartition("/models/")[2] for finding in result.findings})
+    require(
+        not files,
+        f"Model source tests the class of a layer in: {', '.join(files)}.",
+        *map(str, result.findings),
+    )
+    witness(f"all model source was read; not {result.unreadable}", result.files and not result.unreadable)

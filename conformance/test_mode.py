@@ -6,12 +6,8 @@ from vllm_conformance.api import assert_mode_ran, require, requirement, witness
 @requirement("execution")
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
-    batches = [
-        [workloads.request(2, 6) for _ in range(size)] for size in (1, 3, 20, engine.facts.max_sequences)
-    ]
-    batches.append([workloads.request(min(250, engine.facts.max_length - 6), 6)])
-    runs = [engine.generate(batch, watch=True) for batch in batches]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.fallback)
+    runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches()]
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
 
 
 @requirement("dtype")

@@ -104,4 +104,7 @@ def test_depth(engine, reference, workloads):
     ]
     require(not own, "Layers of one kind do not share their graphs.", *own[:4])
     witness("a kind of layer repeats", repeats)
-    witness("the layers were compiled one by one", engine.fallback or any(layer.graphs for layer in layers))
+    witness(
+        "the layers were compiled one by one",
+        engine.backend.fallback(engine.mode, engine.traits) or any(layer.graphs for layer in layers),
+    )

@@ -1,0 +1,280 @@
+"""On a busy engine, each request gets what it would get alone."""
+
+from dataclasses import replace
+
+from vllm_conformance.api import (
+    FORMS,
+    Mistake,
+    Request,
+    Setup,
+    Unsupported,
+    assert_each_distributed_right,
+    assert_seeds_repeat,
+    assert_served_right,
+    explore,
+    measure,
+    read_schedule,
+    requirement,
+    witness,
+    witness_exposes,
+)
+
+# So hot that a request which took on a neighbour's truncation shows within its own few tokens.
+HOT = {"temperature": 3.0}
+# For each field of SamplingParams: what every request sets, and what every other one adds.
+# Each is given the tokens that the prompt yields unhindered, and the end-of-sequence token.
+FIELDS = {
+    "temperature": lambda free, eos: ({}, HOT),
+    "top-k": lambda free, eos: (HOT, {"top_k": 2}),
+    "top-p": lambda free, eos: (HOT, {"top_p": 0.03}),
+    "min-p": lambda free, eos: (HOT, {"min_p": 0.7}),
+    "n": lambda free, eos: (HOT, {"n": 3, "abort_after": None}),
+    "repetition-penalty": lambda free, eos: ({}, {"repetition_penalty": 0.6}),
+    "presence-penalty": lambda free, eos: ({}, {"presence_penalty": -2.0}),
+    "frequency-penalty": lambda free, eos: ({}, {"frequency_penalty": -2.0}),
+    "logit-bias": lambda free, eos: ({}, {"logit_bias": ((free[0], -10.0), (free[0] // 2 + 1, 4.0))}),
+    "allowed-token-ids": lambda free, eos: ({}, {"allowed_token_ids": tuple({3, 4, 5, 6, 7} - {free[0]})}),
+    "stop-token-ids": lambda free, eos: ({}, {"stop_token_ids": free[1:3]}),
+    "min-tokens": lambda free, eos: ({"stop_token_ids": free[1:3]}, {"min_tokens": 3}),
+    "ignore-eos": lambda free, eos: ({"logit_bias": ((eos, 30.0),)}, {"ignore_eos": False}),
+}
+# These reach the engine as text, and only the suite's own tokenizer gives the same tokens back.
+TEXT_FIELDS = {
+    "bad-words": lambda free, eos: ({}, {"bad_words": (free[1:3], free[4:5])}),
+    "stop": lambda free, eos: ({}, {"stop": tuple((token,) for token in free[1:3] if token != eos)}),
+}
+
+
+def churn(requests):
+    """Stagger, shorten and abort requests, so that rows are freed, refilled and moved while others go on."""
+    lengths = (24, 4, 7, 24, 5, 18, 24)
+    return [
+        replace(
+            request,
+            max_tokens=lengths[row % 7],
+            arrives=row * 2 // 3,
+            abort_after=3 if row % 5 == 2 else None,
+        )
+        for row, request in enumerate(requests)
+    ]
+
+
+def witness_churn(run):
+    spans = [(done.steps[0], done.steps[-1]) for done in run.completions]
+    first_end = min(end for _, end in spans)
+    witness("a request arrived after another had left", any(start > first_end for start, _ in spans))
+    witness("requests shared a step", max(step.decoding for step in run.steps) > 1)
+
+
+def serve_side_by_side(engine, reference, workloads, field, form):
+    """Requests with and without the field share three prompts, so that a leak changes the neighbour's output."""
+    unhindered = engine.generate([workloads.request(length, 6) for length in (3, 9, 17)])
+    eos = next(iter(reference.checkpoint.eos), 0)
+    entries = reference.audit(unhindered)
+    schedule = churn([entries[row % 3].completion.request for row in range(24)])
+    requests = []
+    for row, request in enumerate(schedule):
+        common, own = field(entries[row % 3].completion.tokens, eos)
+        requests.append(
+            replace(request, **{**workloads.logprobs(form), **common, **(own if row % 2 else {})})
+        )
+    run = engine.generate(requests)
+    audit = reference.audit(run, [Mistake.NO_PROCESSING])
+    assert_served_right(audit)
+    assert_each_distributed_right(audit)
+    witness_churn(run)
+    return audit
+
+
+def assert_field_stays_with_its_request(engine, reference, workloads, field):
+    for form in FORMS:
+        audit = serve_side_by_side(engine, reference, workloads, field, form)
+        outputs = [
+            {entry.completion.tokens for entry in audit if entry.completion.row % 2 == sets}
+            for sets in (0, 1)
+        ]
+        witness("the field changed an output", outputs[1] - outputs[0])
+
+
+@requirement("field", variants=FIELDS)
+def test_field(engine, reference, workloads, variant):
+    """The field MUST act on the requests that set it, and on none beside or after them."""
+    if variant == "allowed-token-ids" and not workloads.allows(variant):
+        raise Unsupported(f"Backend {engine.backend.name} lacks {variant}.")
+    assert_field_stays_with_its_request(engine, reference, workloads, FIELDS[variant])
+
+
+@requirement("field", variants=TEXT_FIELDS, where=lambda scope: scope.model.recipe is not None)
+def test_text_field(engine, reference, workloads, variant):
+    """The field, given as text, MUST act on the requests that set it, and on none beside or after them."""
+    assert_field_stays_with_its_request(engine, reference, workloads, TEXT_FIELDS[variant])
+
+
+@requirement("field", variants=["logprobs", "prompt-logprobs", "logprob-token-ids"])
+def test_logprob_field(engine, reference, workloads, variant):
+    """Each request MUST get the logprobs that it asked for: no more, no fewer, and its own."""
+    if variant == "prompt-logprobs" and not workloads.allows(variant):
+        raise Unsupported(f"Backend {engine.backend.name} lacks {variant}.")
+    most = workloads.logprobs()["logprobs"]
+
+    def field(free, eos):
+        count = workloads.between(1, most)
+        if variant == "logprob-token-ids":
+            tokens = tuple(sorted(set(workloads.tokens(count))))
+            return {}, {"logprob_token_ids": tokens, "logprobs": len(tokens)}
+        return {}, {variant.replace("-", "_"): count}
+
+    serve_side_by_side(engine, reference, workloads, field, "tokens")
+    # Beside neighbours that ask for the top logprobs, too.
+    serve_side_by_side(engine, reference, workloads, field, "logprobs")
+
+
+@requirement("field-seed", needs=["seeds"])
+def test_seed_field(engine, reference, workloads):
+    """A seeded request MUST give the same tokens in a churning batch as among seeded requests only."""
+    for form in FORMS:
+        settings = {"temperature": 1.0, **workloads.logprobs(form)}
+        busy = churn(
+            [workloads.request(4, 1, seed=row if row % 3 else None, **settings) for row in range(48)]
+        )
+        busy = [replace(request, abort_after=None) for request in busy]
+        run = engine.generate(busy, draw=1)
+        quiet = engine.generate(
+            [replace(request, arrives=0) for request in busy if request.seed is not None], draw=2
+        )
+        seeded = [entry for entry in reference.audit(run) if entry.completion.request.seed is not None]
+        assert_seeds_repeat(seeded, reference.audit(quiet))
+        witness_churn(run)
+
+
+@requirement("chunked-prefill")
+def test_chunked_prefill(engine, reference, workloads):
+    """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
+    chunk = engine.facts.prefill_chunk
+    if not chunk or chunk >= engine.facts.max_length:
+        raise Unsupported("The backend's configuration for this model never splits a prompt.")
+    lengths = [5, 9, chunk - 1, chunk + 1, min(2 * chunk + 7, engine.facts.max_length - 20), 30]
+    settings = workloads.logprobs(prompt=True)
+    run = engine.generate(
+        [workloads.request(length, 16, arrives=row, **settings) for row, length in enumerate(lengths)]
+    )
+    assert_served_right(reference.audit(run))
+    witness(
+        "a prompt took several steps",
+        any(done.steps[0] > done.request.arrives + 1 for done in run.completions),
+    )
+
+
+@requirement("prefix-cache")
+def test_prefix_cache(engine, reference, workloads):
+    """A request MUST reuse cached blocks only as far as its whole prefix is the same."""
+    block = engine.facts.block_size
+    if not engine.facts.prefix_caching or 2 * block + 30 > engine.facts.max_length:
+        raise Unsupported(
+            "The backend's configuration for this model caches no prefix within the suite's lengths."
+        )
+    first, second, other = (workloads.tokens(block) for _ in range(3))
+    settings = workloads.logprobs()
+    engine.generate(
+        [Request(first + second + workloads.tokens(9), 2), Request(other + workloads.tokens(9), 2)]
+    )
+    prompts = [
+        first + second,
+        first + second + workloads.tokens(5),
+        first + second[:-1] + workloads.tokens(6),
+        first + workloads.tokens(1),
+        other + second + workloads.tokens(3),
+        second + workloads.tokens(3),
+    ]
+    run = engine.generate([Request(prompt, 8, **settings) for prompt in prompts], keep_prefixes=True)
+    assert_served_right(reference.audit(run))
+    witness("a prefix came from the cache", any(done.cached_tokens for done in run.completions))
+
+
+def few_blocks(plain):
+    """Room for several prompts, but not for what they grow into."""
+    return {"max_model_len": 256, "num_gpu_blocks_override": 4 * -(-256 // plain.facts.block_size) + 1}
+
+
+@requirement("preemption", setup=Setup("few-blocks", few_blocks, needs=("preemption",)))
+def test_preemption(engine, reference, workloads):
+    """A preempted request MUST resume where it was, with its penalties' history and its prompt logprobs."""
+    rows = [{}, {"frequency_penalty": -0.5, "repetition_penalty": 1.2}, {"presence_penalty": -2.0}]
+    settings = workloads.logprobs(prompt=True)
+    run = engine.generate(
+        [workloads.request(90 + 3 * row, 70, **rows[row % 3], **settings) for row in range(9)]
+    )
+    audit = reference.audit(run, [Mistake.NO_PROCESSING])
+    assert_served_right(audit)
+    witness_exposes(audit, [Mistake.NO_PROCESSING])
+    measure("preemptions", run.counters.get("vllm:num_preemptions", 0))
+    witness("a request was preempted", run.counters.get("vllm:num_preemptions"))
+
+
+@requirement("long-decode")
+def test_long_decode(engine, reference, workloads):
+    """A decode MUST stay right up to the engine's longest sequence."""
+    room = engine.facts.max_length
+    run = engine.generate(
+        [workloads.request(length, room - length, **workloads.logprobs()) for length in (4, 77)]
+    )
+    assert_served_right(reference.audit(run))
+
+
+@requirement("recycled-state")
+def test_recycled_state(engine, reference, workloads):
+    """Cache blocks and recurrent state that a finished or aborted request leaves MUST NOT reach the next one."""
+    engine.generate([workloads.request(40, 6, abort_after=2 + row) for row in range(8)])
+    run = engine.generate(
+        churn([workloads.request(1 + row % 3, 1, **workloads.logprobs()) for row in range(24)])
+    )
+    assert_served_right(reference.audit(run))
+    witness_churn(run)
+
+
+@requirement(
+    "fp8-kv-cache",
+    setup=Setup("fp8-kv-cache", lambda plain: {"kv_cache_dtype": "fp8"}, needs=("fp8-kv-cache",)),
+)
+def test_fp8_kv_cache(engine, reference, workloads):
+    """With an fp8 KV cache, the logprobs MUST match a reference that rounds keys and values the same way."""
+    run = engine.generate(
+        [workloads.request(length, 32, **workloads.logprobs()) for length in (1, 20, 120, 230)]
+    )
+    assert_served_right(reference.audit(run, fp8_kv_cache=True))
+
+
+@requirement(
+    "compile-cache",
+    setup=Setup("kept-cache", keeps_compile_cache=True),
+    where=lambda scope: scope.mode.name == scope.backend.default_mode != scope.backend.baseline,
+)
+def test_compile_cache(engine, reference, workloads):
+    """A boot MUST be right with a compile cache left by another configuration, and with one left by its own."""
+    requests = [workloads.request(length, 16, **workloads.logprobs()) for length in (1, 9, 140)]
+    epsilons = dict.fromkeys(("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"), 1.0)
+    other = engine.restarted(hf_overrides=epsilons).generate(requests)
+    changed = engine.restarted().generate(requests)
+    assert_served_right(reference.audit(changed))
+    measure("graphs traced in the cold boot", engine.facts.ranks[0].traced_at_boot)
+    same = engine.restarted().generate(requests)
+    assert_served_right(reference.audit(same))
+    measure("graphs traced in the warm boot", engine.facts.ranks[0].traced_at_boot)
+    pairs = zip(other.completions, changed.completions, strict=True)
+    witness("the other configuration computes something else", any(a.tokens != b.tokens for a, b in pairs))
+
+
+@requirement("explore")
+def test_explore(engine, reference, workloads, run_options):
+    """With `--explore N`: each of N drawn schedules MUST be served right. This gates nothing."""
+    explore(
+        workloads,
+        run_options["explore"],
+        lambda requests: assert_served_right(reference.audit(engine.generate(requests))),
+    )
+
+
+@requirement("replay")
+def test_replay(engine, reference, run_options):
+    """With `--replay FILE`: the saved schedule MUST be served right. This gates nothing."""
+    assert_served_right(reference.audit(engine.generate(read_schedule(run_options["replay"]))))

@@ -1,0 +1,92 @@
+"""Speculative decoding changes the speed and nothing else."""
+
+from vllm_conformance.api import (
+    FORMS,
+    Mistake,
+    Request,
+    Setup,
+    assert_distributed_right,
+    assert_served_right,
+    measure,
+    requirement,
+    witness,
+    witness_exposes,
+)
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+
+
+def with_draft_model(plain):
+    draft = {"method": "draft_model", "model": plain.reference.draft_model(), "num_speculative_tokens": 3}
+    return {"speculative_config": draft}
+
+
+METHODS = {
+    "ngram": Setup("ngram", lambda plain: {"speculative_config": NGRAM}, needs=("ngram-speculation",)),
+    "draft": Setup("draft", with_draft_model, needs=("draft-model",)),
+}
+
+
+def speculate(engine, reference, workloads, rows, mistakes=()):
+    """Prompts are the model's own output, so that an n-gram's continuation is sometimes the model's too."""
+    own = engine.generate([workloads.request(2, 60) for _ in range(12)])
+    prompts = [entry.completion.tokens for entry in reference.audit(own)] * workloads.scale
+    runs = [
+        engine.generate(
+            [
+                Request(prompt, 48, arrives=row, **rows[row % len(rows)], **workloads.logprobs(form))
+                for row, prompt in enumerate(prompts)
+            ],
+            draw=draw,
+        )
+        for draw, form in enumerate(FORMS)
+    ]
+    audit = [entry for run in runs for entry in reference.audit(run, mistakes)]
+    assert_served_right(audit)
+    if any(row.get("temperature") for row in rows):
+        assert_distributed_right(audit)
+    witness_exposes(audit, mistakes)
+    drafted, accepted = (
+        sum(run.counters.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for run in runs)
+        for kind in ("draft", "accepted")
+    )
+    measure("drafted tokens", drafted)
+    measure("accepted tokens", accepted)
+    witness("drafts were both accepted and rejected", 0 < accepted < drafted)
+
+
+@requirement("greedy", variants=METHODS, setup=METHODS)
+def test_greedy(engine, reference, workloads):
+    """Greedy tokens and their logprobs MUST be the model's own."""
+    speculate(engine, reference, workloads, [{}])
+
+
+@requirement("penalties", variants=METHODS, setup=METHODS)
+def test_penalties(engine, reference, workloads):
+    """Penalties MUST count the drafts accepted earlier in the same step, and no rejected one."""
+    rows = [
+        {"frequency_penalty": -0.3},
+        {"presence_penalty": 1.5},
+        {},
+        {"repetition_penalty": 0.8, "frequency_penalty": 0.6},
+    ]
+    speculate(engine, reference, workloads, rows, [Mistake.NO_PROCESSING])
+
+
+@requirement("sampled", variants=METHODS, setup=METHODS)
+def test_sampled(engine, reference, workloads):
+    """Sampled tokens MUST follow the model's own distribution, beside greedy rows too."""
+    speculate(
+        engine, reference, workloads, [{"temperature": 0.6}, {"temperature": 1.0}, {"temperature": 0.8}, {}]
+    )
+
+
+@requirement("top-k", variants=METHODS, setup=METHODS)
+def test_top_k(engine, reference, workloads):
+    """Sampled tokens MUST keep to top-k and top-p, accepted drafts among them."""
+    rows = [
+        {"temperature": 0.7, "top_k": 5},
+        {"temperature": 1.2, "top_k": 3},
+        {"temperature": 1.0, "top_p": 0.5},
+    ]
+    speculate(engine, reference, workloads, rows)

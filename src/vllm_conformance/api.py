@@ -2,9 +2,11 @@
 
 from vllm_conformance.errors import EngineFailure, Unsupported
 from vllm_conformance.evidence import measure, note, witness
+from vllm_conformance.exploration import explore
 from vllm_conformance.oracle.agreement import assert_agrees_with_baseline, assert_seeds_repeat
 from vllm_conformance.oracle.assertions import (
     assert_distributed_right,
+    assert_each_distributed_right,
     assert_logprobs_match,
     assert_served_right,
     pooled_tally,
@@ -14,6 +16,8 @@ from vllm_conformance.oracle.assertions import (
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.proofs import assert_mode_ran
 from vllm_conformance.requirements import Setup, Stage, requirement
+from vllm_conformance.scan import scan_paths
+from vllm_conformance.schedules import read_schedule
 from vllm_conformance.traffic import Request
 from vllm_conformance.workloads import FORMS
 
@@ -27,15 +31,19 @@ __all__ = [
     "Unsupported",
     "assert_agrees_with_baseline",
     "assert_distributed_right",
+    "assert_each_distributed_right",
     "assert_logprobs_match",
     "assert_mode_ran",
     "assert_seeds_repeat",
     "assert_served_right",
+    "explore",
     "measure",
     "note",
     "pooled_tally",
+    "read_schedule",
     "require",
     "requirement",
+    "scan_paths",
     "witness",
     "witness_exposes",
 ]

@@ -17,6 +17,8 @@ class Stack:
     device: str = ""
     device_count: int = 0
     import_error: str = ""
+    # The folders of vLLM and of its platform plugin that hold model code.
+    model_sources: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Rank:
     # Those of most weights; None where torch cannot see the weights.
     dtype: str | None
     device_type: str | None
+    traced_at_boot: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class EngineFacts:
     # The most prompt tokens that a step computes; None where prompts are never split.
     prefill_chunk: int | None
     prefix_caching: bool
-    sampling_fields: frozenset[str]
+    tensor_parallel_size: int
+
     ranks: tuple[Rank, ...]
 
 

@@ -29,6 +29,7 @@ class Setup:
     name: str
     # Given the cell's plain engine, which boots only if this asks it something.
     engine_args: Callable[[Engine], Mapping[str, Any]] = field(default=lambda plain: {}, compare=False)
+    needs: tuple[Capability, ...] = ()
     # Boot the backend's baseline mode, whatever the cell's.
     uncompiled: bool = False
     # Start from the compile cache that the set-up's last boot left.
@@ -57,7 +58,7 @@ class Scope:
 class Requirement:
     id: str
     text: str
-    variant: str | None
+    variant: str
     setup: Setup
     stage: Stage
     needs: tuple[Capability, ...]
@@ -74,7 +75,7 @@ def requirement(
     name: str,
     *,
     variants: Sequence[str] = (),
-    setup: Setup = PLAIN,
+    setup: Setup | Mapping[str, Setup] = PLAIN,
     stage: Stage = Stage.ANY,
     needs: Sequence[Capability] = (),
     where: Callable[[Scope], bool] = lambda scope: True,
@@ -83,17 +84,18 @@ def requirement(
     """Declare a check. Its file names its family, and its docstring is its specification.
 
     Each of `variants` is a requirement of its own, NAME-VARIANT, which the check gets as `variant`.
+    `setup` may give each variant its own.
     """
 
     def declare(check: Check) -> Check:
         family = Path(check.__code__.co_filename).stem.removeprefix("test_")
         text = inspect.cleandoc(check.__doc__ or "")
-        ids: dict[str, str | None] = {f"{family}.{name}-{variant}": variant for variant in variants}
-        ids = ids or {f"{family}.{name}": None}
-        check.requirements = [  # type: ignore[attr-defined]
-            Requirement(id, text, variant, setup, stage, tuple(needs), where, costly)
-            for id, variant in ids.items()
-        ]
+        declared = []
+        for variant in variants or [""]:
+            own = setup if isinstance(setup, Setup) else setup[variant]
+            id = f"{family}.{name}-{variant}".removesuffix("-")
+            declared.append(Requirement(id, text, variant, own, stage, (*needs, *own.needs), where, costly))
+        check.requirements = declared  # type: ignore[attr-defined]
         return check
 
     return declare

@@ -56,6 +56,14 @@ class Workloads:
             prompt = False
         return {"logprobs": count, "prompt_logprobs": count if prompt else None}
 
+    def watched_batches(self, **settings: Any) -> list[list[Request]]:
+        """From one row to as many as the engine takes, and a prompt in two chunks."""
+        facts = self._engine.facts
+        batches = [
+            [self.request(2, 6, **settings) for _ in range(size)] for size in (1, 3, 20, facts.max_sequences)
+        ]
+        return [*batches, [self.request(min(250, facts.max_length - 6), 6, **settings)]]
+
     def edges(self) -> dict[str, int]:
         """The lengths at which a sequence enters a new block, outgrows the window, or needs a second chunk."""
         facts, window = self._engine.facts, self._engine.reference.checkpoint.window

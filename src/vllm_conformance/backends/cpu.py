@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from vllm_conformance.backends.common import DYNAMO, INDUCTOR, RAN_INDUCTOR, TRITON, UNCOMPILED
 from vllm_conformance.backends.declaration import Backend, Limits, Mode
+
+
+def _has_avx512() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512f" in description.read_text()
+
 
 CPU = Backend(
     name="cpu",
@@ -19,7 +27,10 @@ CPU = Backend(
     baseline="eager",
     dtypes=("bfloat16", "float16", "float32"),
     probes=(DYNAMO, INDUCTOR),
-    limits=Limits(head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576)),
+    limits=Limits(
+        head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576),
+        lacks={} if _has_avx512() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
+    ),
     # Ranks and workers share the host's cores, so none may claim some for itself.
     env={"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
     device_type="cpu",

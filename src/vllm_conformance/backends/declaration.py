@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ Capability = Literal[
     "draft-model",
     "tensor-parallel",
     "fp8-kv-cache",
+    "preemption",
 ]
 
 
@@ -88,6 +89,8 @@ class Backend:
     device_type: str | None = None
     # The variable that limits a process to some devices; None where engines share the host.
     device_env: str | None = None
+    # Variables that mean the same, and that must agree with it.
+    device_env_aliases: tuple[str, ...] = ()
     # Hub ids that replace the built-in models where tiny ones cannot load.
     checkpoints: tuple[str, ...] = ()
     # True if a fork of a process that has imported vLLM can boot an engine in any mode.
@@ -131,6 +134,11 @@ class Backend:
         for rule, holds in rules.items():
             if not holds:
                 raise ValueError(f"backend {self.name!r}: {rule}")
+
+    def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
+        return next(
+            (each for each in self.fallbacks if each.trait in traits and mode.name in each.modes), None
+        )
 
     def mode(self, name: str) -> Mode:
         return next(mode for mode in self.modes if mode.name == name)

@@ -92,6 +92,7 @@ ROCM = replace(
         ),
     ),
     device_env="HIP_VISIBLE_DEVICES",
+    device_env_aliases=("CUDA_VISIBLE_DEVICES",),
     packages=("triton", "amdsmi", "amd-aiter"),
     setup_hint="Install vLLM's ROCm build and amdsmi on a host where `amd-smi list` shows a GPU.",
 )

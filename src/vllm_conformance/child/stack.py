@@ -46,7 +46,7 @@ def inspect_stack() -> Stack:
         "driver": _drivers(),
         "source": _source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
     }
-    return Stack(classes, build, *vllm_api.devices())
+    return Stack(classes, build, *vllm_api.devices(), model_sources=vllm_api.model_sources())
 
 
 def _drivers() -> str:

@@ -16,6 +16,7 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
+from vllm_conformance.child.prompts import engine_prompt
 from vllm_conformance.facts import EngineFacts, Rank
 from vllm_conformance.traffic import Request
 
@@ -95,14 +96,14 @@ class Engine:
             max_sequences=scheduler.max_num_seqs,
             prefill_chunk=scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else None,
             prefix_caching=bool(config.cache_config.enable_prefix_caching),
-            sampling_fields=frozenset(SamplingParams.__struct_fields__),
+            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
             ranks=ranks,
         )
 
     def add(self, name: str, request: Request) -> None:
         adapter = request.adapter
         lora = adapter and LoRARequest(adapter.name, adapter.id, adapter.path, load_inplace=adapter.reload)
-        prompt = {"prompt_token_ids": list(request.prompt)}
+        prompt = engine_prompt(request.prompt, self._engine.model_config.hf_config)
         self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
 
     def _sampling_params(self, request: Request) -> SamplingParams:
@@ -137,5 +138,8 @@ class Engine:
         self._engine.engine_core.shutdown()
 
 
-def source_folder() -> Path:
-    return Path(vllm.__file__).parent
+def model_sources() -> tuple[str, ...]:
+    plugin = importlib.import_module(type(current_platform).__module__.partition(".")[0])
+    roots = {Path(root) for package in (vllm, plugin) for root in getattr(package, "__path__", ())}
+    folders = (root / name for root in roots for name in ("model_executor/models", "models"))
+    return tuple(sorted(str(folder) for folder in folders if folder.is_dir()))

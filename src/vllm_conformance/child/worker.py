@@ -50,14 +50,15 @@ class Agent:
     def attach(self, probes: Sequence[str], sees_layers: bool) -> Rank:
         built = (pkgutil.resolve_name(name)(self._worker) for name in probes)
         self._probes = [probe for probe in built if probe.applies()]
+        traced = len(dynamo.HISTORY.compilations)
         if not sees_layers:
-            return Rank(vllm_api.platform_classes(), None, None)
+            return Rank(vllm_api.platform_classes(), None, None, traced)
         model = self._model()
         self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
         sizes: Counter[tuple[str, str]] = Counter()
         for weight in model.parameters():
             sizes[str(weight.dtype).removeprefix("torch."), weight.device.type] += weight.numel()
-        return Rank(vllm_api.platform_classes(), *max(sizes, key=sizes.__getitem__))
+        return Rank(vllm_api.platform_classes(), *max(sizes, key=sizes.__getitem__), traced)
 
     def _model(self) -> Any:
         return self._worker.get_model()

@@ -22,23 +22,19 @@ def claim(
     if backend.device_type == "cpu" and not backend.device_env:
         yield {}
         return
-    visible = ["all"]
-    if backend.device_env:
-        named = [device.strip() for device in environment.get(backend.device_env, "").split(",")]
-        visible = [device for device in named if device and device != "all"] or [
-            str(n) for n in range(present)
-        ]
+    variables = [backend.device_env, *backend.device_env_aliases] if backend.device_env else []
+    named = next(
+        (environment[name] for name in variables if environment.get(name, "all") not in ("", "all")), ""
+    )
+    # Without a variable, an engine takes all that there is.
+    visible = named.replace(",", " ").split() or [str(index) for index in range(present if variables else 1)]
     count = min(count, len(visible))
     while True:
         with ExitStack() as locks:
             free = (device for device in visible if _lock(locks, f"{backend.name}-{device}"))
             held = [device for _, device in zip(range(count), free, strict=False)]
             if len(held) == count:
-                yield (
-                    {backend.device_env: ",".join(held)}
-                    if backend.device_env and count < len(visible)
-                    else {}
-                )
+                yield dict.fromkeys(variables, ",".join(held)) if count < len(visible) else {}
                 return
         waiting()
         time.sleep(1)

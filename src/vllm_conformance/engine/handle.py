@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
-from vllm_conformance.backends import Backend, Fallback, Mode
+from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.engine.lab import Lab
 from vllm_conformance.engine.reference import Reference
 from vllm_conformance.engine.spec import EngineSpec
 from vllm_conformance.facts import Compiled, EngineFacts, Layer, WrappingTrial
+from vllm_conformance.models import Model
 from vllm_conformance.requirements import PLAIN
 from vllm_conformance.traffic import Adapter, Request, Run
 
@@ -22,6 +24,7 @@ class Engine:
         self._lab, self._spec, self._overrides = lab, spec, overrides or {}
         self.backend: Backend = spec.backend
         self.mode: Mode = spec.mode
+        self.model: Model = spec.model
         self.dtype = spec.dtype
 
     @property
@@ -29,17 +32,16 @@ class Engine:
         return self._lab.reference(self._spec)
 
     @property
+    def model_sources(self) -> list[Path]:
+        return [Path(folder) for folder in self._lab.stack().model_sources]
+
+    @property
     def facts(self) -> EngineFacts:
         return self._lab.facts(self._spec, self._setup_arguments)
 
     @property
-    def fallback(self) -> Fallback | None:
-        """The backend's declaration that it serves this model in another mode, if it makes one."""
-        traits = self.reference.checkpoint.traits
-        declared = (
-            each for each in self.backend.fallbacks if each.trait in traits and self.mode.name in each.modes
-        )
-        return next(declared, None)
+    def traits(self) -> frozenset[str]:
+        return self.reference.checkpoint.traits
 
     @property
     def baseline(self) -> Engine:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.engine.processes import Launcher
+from vllm_conformance.engine.processes import Child, Launcher
 from vllm_conformance.errors import EngineFailure
 from vllm_conformance.facts import Stack
 
@@ -23,6 +23,8 @@ class Host:
         self._bare: Launcher | None = None
         self._importer: Launcher | None = None
         self._stack: Stack | None = None
+        # Left by an earlier run on a shared host, with its imports done.
+        self.idle_reference: Child | None = None
 
     @classmethod
     def open(cls, environment: Mapping[str, str]) -> Host:

@@ -158,7 +158,7 @@ class Lab:
     def close(self) -> None:
         with contextlib.suppress(SuiteError):
             self.stop(gently=False)
-        self._references.close()
+        self._references.release()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()
 

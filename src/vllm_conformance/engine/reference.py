@@ -50,6 +50,8 @@ class ReferenceProcess:
         if model != self._model and self._model and self._prepared is None:
             self.close()  # Its answer about the last model was never read.
         if not self._child:
+            self._child, self._host.idle_reference = self._host.idle_reference, None
+        if not self._child:
             self._child = self._host.bare().fork(
                 SERVICE, self._environment, self._host.scratch / "reference.log"
             )
@@ -83,6 +85,11 @@ class ReferenceProcess:
             self.close()
             detail = str(failure).partition("\n")[2]
             raise SuiteError(f"The host reference failed.\n{detail}\n{child.log_tail()}") from None
+
+    def release(self) -> None:
+        if self._child and self._prepared:
+            self._host.idle_reference, self._child = self._child, None
+        self.close()
 
     def close(self) -> None:
         child, self._child, self._model = self._child, None, None

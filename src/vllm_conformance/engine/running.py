@@ -10,7 +10,6 @@ from typing import Any
 
 from vllm_conformance.engine.processes import Child
 from vllm_conformance.engine.spec import EngineSpec
-
 from vllm_conformance.traffic import Request, Run
 
 

@@ -139,6 +139,12 @@ def assert_distributed_right(audit: Audit) -> None:
     evidence.witness("tokens were drawn from a choice of several", pooled.information > 0)
 
 
+def assert_each_distributed_right(audit: Audit) -> None:
+    """A request that took on a neighbour's setting would vanish in a pooled test."""
+    faults = [f"In {entry.completion}: {fault}." for entry in audit if (fault := entry.tally.fault())]
+    require(not faults, "The sampled tokens do not follow the reference's distribution.", *faults[:4])
+
+
 def witness_exposes(audit: Audit, mistakes: Iterable[Mistake]) -> None:
     for mistake in mistakes:
         evidence.witness(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from vllm_conformance import evidence
-from vllm_conformance.backends.declaration import Backend, Fallback, Mode, Proof
+from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.oracle.assertions import require
 from vllm_conformance.traffic import Run
 
@@ -36,7 +37,11 @@ def _lapses(mode: Mode, runs: Sequence[Run]) -> list[str]:
     return lapses
 
 
-def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, fallback: Fallback | None) -> None:
+def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: Collection[str]) -> None:
+    fallback = backend.fallback(mode, traits)
+    if "encoder-decoder" in traits:
+        evidence.note("vLLM runs a step with encoder input uncompiled, so only decode steps are judged")
+        mode = replace(mode, prefill=Proof((*mode.prefill.any_of, "python-layers")))
     steps = [step for run in runs for step in run.steps]
     evidence.witness(
         "decode steps were watched",

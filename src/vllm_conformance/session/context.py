@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from vllm_conformance.known import load_known_failures
 from vllm_conformance.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.paths import FIXTURES
 from vllm_conformance.plan import Case
+from vllm_conformance.schedules import read_schedule
 from vllm_conformance.selection import select
 
 CONTEXT = pytest.StashKey["Context"]()
@@ -38,6 +40,12 @@ class Context:
         for name in ("boot-timeout", "step-timeout"):
             if not self.options[name] > 0:
                 raise UsageError(f"{name} must be more than 0 seconds")
+        if self.options["explore"] < 0:
+            raise UsageError("explore must be 0 or more")
+        if self.options["explore"] and not importlib.util.find_spec("hypothesis"):
+            raise UsageError("exploring needs Hypothesis: pip install hypothesis")
+        if self.options["replay"]:
+            read_schedule(self.options["replay"])
         files = [Path(file) for file in self.options["known-failures"]]
         if not self.options["no-shipped-failures"]:
             files += sorted((FIXTURES / "known-failures").glob("*.toml"))

@@ -20,7 +20,7 @@ def case(request: pytest.FixtureRequest) -> Any:
 
 
 @pytest.fixture
-def variant(case: Case) -> str | None:
+def variant(case: Case) -> str:
     return case.requirement.variant
 
 
