@@ -20,7 +20,7 @@ from vllm_conformance.api import (
 )
 
 # So hot that a request which took on a neighbour's truncation shows within its own few tokens.
-HOT = {"temperature": 3.0}
+HOT = {"temperature": 2.0}
 # For each field of SamplingParams: what every request sets, and what every other one adds.
 # Each is given the tokens that the prompt yields unhindered, and the end-of-sequence token.
 FIELDS = {

@@ -75,18 +75,27 @@ def test_penalties(engine, reference, workloads):
 
 @requirement("sampled", variants=METHODS, setup=METHODS)
 def test_sampled(engine, reference, workloads):
-    """Sampled tokens MUST follow the model's own distribution, beside greedy rows too."""
-    speculate(
-        engine, reference, workloads, [{"temperature": 0.6}, {"temperature": 1.0}, {"temperature": 0.8}, {}]
-    )
+    """Sampled tokens MUST follow the model's own distribution."""
+    speculate(engine, reference, workloads, [{"temperature": 0.6}, {"temperature": 1.0}])
+
+
+@requirement("mixed", variants=METHODS, setup=METHODS)
+def test_mixed(engine, reference, workloads):
+    """A greedy request MUST stay greedy beside sampled ones."""
+    speculate(engine, reference, workloads, [{"temperature": 0.8}, {}])
 
 
 @requirement("top-k", variants=METHODS, setup=METHODS)
 def test_top_k(engine, reference, workloads):
-    """Sampled tokens MUST keep to top-k and top-p, accepted drafts among them."""
-    rows = [
-        {"temperature": 0.7, "top_k": 5},
-        {"temperature": 1.2, "top_k": 3},
-        {"temperature": 1.0, "top_p": 0.5},
-    ]
-    speculate(engine, reference, workloads, rows)
+    """Sampled tokens MUST keep to top-k, accepted drafts among them."""
+    speculate(
+        engine, reference, workloads, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}]
+    )
+
+
+@requirement("top-p", variants=METHODS, setup=METHODS)
+def test_top_p(engine, reference, workloads):
+    """Sampled tokens MUST keep to top-p, accepted drafts among them."""
+    speculate(
+        engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}]
+    )
