@@ -1,0 +1,46 @@
+"""Engines that do not boot, die or hang, for tests of the harness."""
+
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+from planted_faults.catalogue import fault
+from planted_faults.patching import around
+
+
+def on_frequency_penalty(act):
+    @around("vllm.v1.sample.sampler:Sampler.apply_penalties")
+    def _(original, logits, metadata, outputs):
+        if not metadata.no_penalties and metadata.frequency_penalties.any() and any(outputs):
+            act()
+        return original(logits, metadata, outputs)
+
+
+@fault("boot-raises")
+def boot_raises():
+    """Loading the model raises."""
+
+    @around("vllm.v1.worker.cpu_model_runner:CPUModelRunner.load_model")
+    def _(original, *args, **kwargs):
+        raise RuntimeError("planted: the model does not load")
+
+
+@fault("decode-segfaults")
+def decode_segfaults():
+    """A decode step with a frequency penalty ends in a segmentation fault."""
+    on_frequency_penalty(lambda: signal.raise_signal(signal.SIGSEGV))
+
+
+@fault("decode-hangs")
+def decode_hangs():
+    """A decode step with a frequency penalty starts a child, writes both ids to PLANTED_PID_FILE and hangs."""
+
+    def hang():
+        child = subprocess.Popen(["sleep", "600"])
+        if path := os.environ.get("PLANTED_PID_FILE"):
+            Path(path).write_text(f"{os.getpid()}\n{child.pid}\n")
+        threading.Event().wait()
+
+    on_frequency_penalty(hang)
