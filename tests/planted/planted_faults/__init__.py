@@ -1,13 +1,29 @@
-"""A vLLM plugin that plants the fault named by PLANTED_FAULT. Importing it needs no vLLM."""
+"""A vLLM plugin that plants the fault named by PLANTED_FAULT. Importing it needs neither vLLM nor torch."""
 
 import os
+from importlib import import_module
 
-from planted_faults import operational, penalties
-from planted_faults.catalogue import FAULTS
+from planted_faults.catalogue import FAULTS, HARNESS_PLANTS
 
-__all__ = ["FAULTS", "operational", "penalties", "plant"]
+AREAS = (
+    "numerics",
+    "dispatch",
+    "batch",
+    "penalties",
+    "sampling",
+    "recompile",
+    "mode",
+    "request_state",
+    "caches",
+    "lora",
+    "speculation",
+    "parallel",
+    "operational",
+)
+for area in AREAS:
+    import_module(f"{__name__}.{area}")
 
 
 def plant():
     if name := os.environ.get("PLANTED_FAULT"):
-        FAULTS[name].plant()
+        (FAULTS[name].plant if name in FAULTS else HARNESS_PLANTS[name])()

@@ -6,7 +6,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from planted_faults.catalogue import fault
+from planted_faults.catalogue import harness_plant
 from planted_faults.patching import around
 
 
@@ -18,7 +18,7 @@ def on_frequency_penalty(act):
         return original(logits, metadata, outputs)
 
 
-@fault("boot-raises")
+@harness_plant("boot-raises")
 def boot_raises():
     """Loading the model raises."""
 
@@ -27,15 +27,15 @@ def boot_raises():
         raise RuntimeError("planted: the model does not load")
 
 
-@fault("decode-segfaults")
+@harness_plant("decode-segfaults")
 def decode_segfaults():
     """A decode step with a frequency penalty ends in a segmentation fault."""
     on_frequency_penalty(lambda: signal.raise_signal(signal.SIGSEGV))
 
 
-@fault("decode-hangs")
+@harness_plant("decode-hangs")
 def decode_hangs():
-    """A decode step with a frequency penalty starts a child, writes both ids to PLANTED_PID_FILE and hangs."""
+    """A decode with a frequency penalty starts a child, writes both ids to PLANTED_PID_FILE and hangs."""
 
     def hang():
         child = subprocess.Popen(["sleep", "600"])

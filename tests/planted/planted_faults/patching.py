@@ -4,6 +4,13 @@ import functools
 import inspect
 import pkgutil
 
+ATTENTION = "vllm.v1.attention.backends.cpu_attn:CPUAttentionBackendImpl"
+ATTENTION_BUILDER = "vllm.v1.attention.backends.cpu_attn:CPUAttentionMetadataBuilder"
+ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
+INPUT_BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
+RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
+SAMPLER = "vllm.v1.sample.sampler:Sampler"
+
 
 def around(target):
     """Replace the target with the decorated function, which gets the original as its first argument."""
@@ -22,3 +29,33 @@ def around(target):
         return replacement
 
     return install
+
+
+def before(target):
+    """Call the decorated function first, with the target's positional arguments."""
+
+    def install(act):
+        @around(target)
+        def _(original, *args, **kwargs):
+            act(*args)
+            return original(*args, **kwargs)
+
+    return install
+
+
+def after(target):
+    """Call the decorated function last, with the target's result and then its positional arguments."""
+
+    def install(act):
+        @around(target)
+        def _(original, *args, **kwargs):
+            result = original(*args, **kwargs)
+            act(result, *args)
+            return result
+
+    return install
+
+
+def after_loading(act):
+    """Call the decorated function with the loaded model."""
+    after(f"{RUNNER}.load_model")(lambda _, runner, *args: act(runner.model))

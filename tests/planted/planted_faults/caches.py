@@ -1,0 +1,73 @@
+"""Cached keys, metadata and compiled code that are stale or belong elsewhere."""
+
+from planted_faults.catalogue import fault, harness_plant
+from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, ENGINE_ARGS, around, before
+
+
+@fault("replay-reads-stale-lengths", "scheduling.long-decode", public_case="33638")
+def replay_reads_stale_lengths():
+    """After 50 decode steps in a row, attention gets the sequence lengths of the step before."""
+    streak = [0]
+
+    @around(f"{ATTENTION_BUILDER}.build")
+    def _(original, builder, common_prefix_len, common_attn_metadata, **kwargs):
+        common = common_attn_metadata
+        streak[0] = streak[0] + 1 if common.max_query_len == 1 and common.seq_lens.min() > 1 else 0
+        if streak[0] > 50:
+            common = common.replace(seq_lens=common.seq_lens - 1)
+        return original(builder, common_prefix_len, common, **kwargs)
+
+
+@fault("block-hash-ignores-prefix", "scheduling.prefix-cache")
+def block_hash_ignores_prefix():
+    """A block is found in the prefix cache by its own tokens, whatever came before them."""
+
+    @around("vllm.v1.core.kv_cache_utils:hash_block_tokens")
+    def _(original, hash_function, parent, *args):
+        return original(hash_function, None, *args)
+
+
+@fault("block-hash-ignores-last-token", "scheduling.prefix-cache")
+def block_hash_ignores_last_token():
+    """A block's last token is left out of its hash."""
+
+    @around("vllm.v1.core.kv_cache_utils:hash_block_tokens")
+    def _(original, hash_function, parent, tokens, *args):
+        return original(hash_function, parent, tokens[:-1], *args)
+
+
+@fault("compile-cache-ignores-config", "scheduling.compile-cache", mode="compile", public_case="53366")
+def compile_cache_ignores_config():
+    """The compile cache's key leaves out the configuration."""
+    around("vllm.compilation.caching:aot_compile_hash_factors")(lambda original, config: [])
+
+
+def emulate_fp8_cache(key_scale):
+    import torch
+
+    asked = []
+
+    @before(f"{ENGINE_ARGS}.create_engine_config")
+    def _(arguments, *args):
+        if arguments.kv_cache_dtype == "fp8":
+            arguments.kv_cache_dtype = "auto"
+            asked.append(True)
+
+    @around(f"{ATTENTION}.do_kv_cache_update")
+    def _(original, attention, layer, key, value, *args):
+        if asked:
+            key, value = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (key, value))
+            key = key * key_scale
+        return original(attention, layer, key, value, *args)
+
+
+@harness_plant("fp8-cache-emulated")
+def fp8_cache_emulated():
+    """A right fp8 cache for any CPU: it stays in the model's dtype, and holds values rounded to e4m3."""
+    emulate_fp8_cache(key_scale=1.0)
+
+
+@fault("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", control="fp8-cache-emulated")
+def fp8_cache_wrong_scale():
+    """Keys leave the fp8 cache with the scale of another format, whose largest value is 240 and not 448."""
+    emulate_fp8_cache(key_scale=240 / 448)

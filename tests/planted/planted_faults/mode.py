@@ -1,0 +1,53 @@
+"""The engine quietly serves in another way than it was asked to."""
+
+from planted_faults.catalogue import fault
+from planted_faults.patching import ENGINE_ARGS, RUNNER, after, after_loading, before
+
+
+@fault("model-falls-back-to-eager", "mode.execution", mode="compile", public_case="15413")
+def model_falls_back_to_eager():
+    """Compilation is turned off for the model, without a word."""
+
+    @before(f"{ENGINE_ARGS}.create_engine_config")
+    def _(arguments, *args):
+        arguments.enforce_eager = True
+
+
+@fault("one-layer-falls-back-to-eager", "mode.execution", mode="regional", public_case="vllm-gaudi 973")
+def one_layer_falls_back_to_eager():
+    """The last layer runs uncompiled."""
+    import torch
+
+    @after_loading
+    def _(model):
+        layer = model.model.layers[-1]
+        layer.forward = torch.compiler.disable(layer.forward)
+
+
+@fault("largest-batches-run-eager", "mode.execution", mode="compile", public_case="vllm-ascend 16049")
+def largest_batches_run_eager():
+    """Steps with more than 64 rows bypass the compiled model."""
+    from vllm.forward_context import get_forward_context
+
+    @before(f"{RUNNER}._model_forward")
+    def _(runner):
+        get_forward_context().skip_compiled = runner.input_batch.num_reqs > 64
+
+
+@fault("dtype-replaced", "mode.dtype")
+def dtype_replaced():
+    """The engine serves in fp32, whatever was asked for."""
+
+    @before(f"{ENGINE_ARGS}.create_engine_config")
+    def _(arguments, *args):
+        arguments.dtype = "float32"
+
+
+@fault("platform-replaced", "mode.backend")
+def platform_replaced():
+    """Another platform takes over in the worker."""
+    from vllm.platforms import Platform, current_platform
+
+    @after("vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model")
+    def _(*args):
+        current_platform.__class__ = type("OtherPlatform", (Platform,), dict(vars(type(current_platform))))

@@ -1,0 +1,46 @@
+"""Runs requirements on vLLM with a fault planted. The trials of one `bench` share one import of vLLM."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from vllm_conformance import cli
+from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.engine.environment import base_environment
+from vllm_conformance.engine.host import Host
+
+PLUGIN_FOLDER = Path(__file__).resolve().parent
+
+
+@contextlib.contextmanager
+def bench():
+    path = os.pathsep.join(filter(None, [str(PLUGIN_FOLDER), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path), Host.shared(base_environment(1)):
+        yield
+
+
+def trial(planted, model, mode, requirements, plugins=()):
+    """Each requirement's line of the report, at bf16. An empty `planted` leaves vLLM clean."""
+    arguments = ["run", "--backend=cpu", f"--model={model}", f"--mode={mode}", "--dtype=bfloat16"]
+    arguments += [f"--check={requirement}" for requirement in requirements]
+    with (
+        tempfile.TemporaryDirectory() as report,
+        mock.patch.dict(os.environ, PLANTED_FAULT=planted),
+        mock.patch.dict(CPU.limits.lacks),
+        mock.patch.object(pytest, "main", partial(pytest.main, plugins=list(plugins))),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        if planted.startswith("fp8-cache-"):  # The emulation needs no AVX-512.
+            CPU.limits.lacks.pop("fp8-kv-cache", None)
+        status = cli.main([*arguments, "--no-shipped-failures", f"--report={report}"])
+        if status >= cli.COULD_NOT_ASK:
+            raise RuntimeError(f"The suite could not be asked: {arguments}\n{printed.getvalue()}")
+        lines = map(json.loads, Path(report, "results.jsonl").read_text().splitlines())
+    return {line["id"].rpartition("/")[2]: line for line in lines if line["type"] == "case"}
