@@ -91,6 +91,13 @@ def find_model(selector: str) -> Model:
     )
 
 
+def starting_point(model_type: str) -> dict[str, Any]:
+    """What `tiny:MODEL_TYPE` changes in Transformers' default configuration before it shrinks that."""
+    return dict(
+        _parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {})
+    )
+
+
 def hub_model(hub_id: str) -> Model:
     return Model(_label(hub_id.replace("/", "--")), hub_id)
 

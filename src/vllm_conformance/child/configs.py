@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import inspect
 from typing import Any
 
 import transformers
 
-from vllm_conformance.child.shrinking import shrunk
+from vllm_conformance.child.shrinking import parameters, shrunk
 from vllm_conformance.errors import UsageError
-from vllm_conformance.models import Recipe
+from vllm_conformance.models import Recipe, starting_point
 
 # What a recipe gets unless it says otherwise, wherever its architecture has the parameter.
 DEFAULTS = {
@@ -45,13 +43,7 @@ def build_config(recipe: Recipe) -> Any:
         )
     try:
         if recipe.shrink:
-            return shrunk(config_class(**given), DEFAULTS)
+            return shrunk(config_class(**given or starting_point(recipe.model_type)), DEFAULTS)
         return config_class(**{key: value for key, value in DEFAULTS.items() if key in known} | given)
     except Exception as error:
         raise UsageError(f"Transformers refuses the {recipe.model_type} configuration: {error}") from error
-
-
-def parameters(config_class: Any) -> set[str]:
-    if dataclasses.is_dataclass(config_class):
-        return {field.name for field in dataclasses.fields(config_class)}
-    return set(inspect.signature(config_class).parameters)
