@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from vllm_conformance.child import configs, shrinking, weights
+from vllm_conformance.child import audio, configs, shrinking, weights
 from vllm_conformance.errors import UsageError
 from vllm_conformance.facts import Checkpoint
 from vllm_conformance.models import Recipe
@@ -24,6 +25,9 @@ from vllm_conformance.paths import cache_root
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
 ADAPTER_SCALING = 2
+AUDIO_POSITIONS_PER_SECOND = 50
+# The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
+MEMORY_PER_STORED_BYTE = 4
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 
 
@@ -40,15 +44,26 @@ def write_tiny(recipe: Recipe, seed: int) -> Path:
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{key}"
     if not folder.exists():
-        torch.manual_seed(seed)
-        try:
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        except Exception as error:
-            raise UsageError(f"Transformers cannot build the {recipe.model_type} recipe: {error}") from error
-        weights.randomise(model, seed)
+        model = build(config, seed)
         with _publishing(folder) as staging:
             save(model, staging)
     return folder
+
+
+def model_class(config: Any) -> Any:
+    if audio.hears(config.model_type):
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForCausalLM
+
+
+def build(config: Any, seed: int) -> Any:
+    torch.manual_seed(seed)
+    try:
+        model = model_class(config).from_config(config, dtype=torch.float32)
+    except Exception as error:
+        raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
+    weights.randomise(model, seed)
+    return model
 
 
 @contextlib.contextmanager
@@ -69,6 +84,13 @@ def save(model: Any, folder: Path) -> None:
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="t000"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002").save_pretrained(folder)
+    if audio.hears(model.config.model_type):
+        feature_extractor(model.config).save_pretrained(folder)
+
+
+def feature_extractor(config: Any) -> Any:
+    seconds = config.max_source_positions // AUDIO_POSITIONS_PER_SECOND
+    return transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds)
 
 
 def locate(selector: str) -> Path:
@@ -77,6 +99,11 @@ def locate(selector: str) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
+    listed = {}
+    with contextlib.suppress(Exception):  # Offline, the files may still be in the cache.
+        files = huggingface_hub.model_info(selector, files_metadata=True).siblings
+        listed = {file.rfilename: file.size or 0 for file in files}
+    require_memory(selector, listed)  # Before a download that could take hours.
     try:
         return Path(huggingface_hub.snapshot_download(selector, allow_patterns=list(HUB_FILES)))
     except errors.GatedRepoError as error:
@@ -84,26 +111,50 @@ def locate(selector: str) -> Path:
             f"model {selector} is gated: accept its terms on the hub, and set HF_TOKEN"
         ) from error
     except Exception as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"model {selector} is not a folder here, and the hub did not give it: {cause}"
         ) from error
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+
+
+def require_memory(selector: str, sizes: Mapping[str, int]) -> None:
+    # A checkpoint may hold its weights in several formats, of which one is loaded.
+    stored = max(
+        sum(size for name, size in sizes.items() if name.startswith(stem) and name.endswith(suffix))
+        for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin"))
+    )
+    needed = stored * MEMORY_PER_STORED_BYTE / 2**30
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    if needed > present:
+        raise UsageError(
+            f"model {selector} is too large for the host reference: it needs about {needed:.0f} GiB "
+            f"of memory and the host has {present:.0f}. "
+            "Give --model its config.json to test a tiny model of the same design."
+        )
+
+
+def refuse_remote_code(selector: str, error: Exception) -> None:
+    if "trust_remote_code" in str(error):
+        raise UsageError(f"model {selector} runs code of its own; --trust-remote-code allows that") from error
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise UsageError(
-                f"model {folder} runs code of its own; --trust-remote-code allows that"
-            ) from error
+        refuse_remote_code(str(folder), error)
         raise UsageError(f"model {folder}: Transformers cannot read its configuration: {error}") from error
 
 
 def describe(folder: Path, whole: Any) -> Checkpoint:
     config = whole.get_text_config()
-    layer_types = tuple(getattr(config, "layer_types", None) or ())
+    layer_types = tuple(
+        getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    )
     heads = getattr(config, "num_attention_heads", None)
     latent = getattr(config, "kv_lora_rank", None)
     traits = {
@@ -122,11 +173,12 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         path=str(folder),
         vocabulary=config.vocab_size,
         eos=tuple(sorted(eos)),
-        max_length=getattr(config, "max_position_embeddings", None),
+        max_length=getattr(config, "max_position_embeddings", None)
+        or getattr(config, "max_target_positions", None),
         head_size=None
         if latent or not heads
         else getattr(config, "head_dim", None) or config.hidden_size // heads,
-        window=getattr(config, "sliding_window", None) or None,
+        window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
         layer_types=layer_types,
         traits=frozenset(trait for trait, holds in traits.items() if holds),
     )

@@ -5,6 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_conformance.child import audio
+
 
 def engine_prompt(tokens: Sequence[int], config: Any) -> dict[str, Any]:
-    return {"prompt_token_ids": list(tokens)}
+    text = {"prompt_token_ids": list(tokens)}
+    if not audio.hears(config.model_type):
+        return text
+    sound = {"audio": (audio.clip(tokens), audio.SAMPLING_RATE)}
+    return {"encoder_prompt": {"prompt": "", "multi_modal_data": sound}, "decoder_prompt": text}

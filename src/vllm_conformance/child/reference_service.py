@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from vllm_conformance.child import checkpoints, rounding, weights
+from vllm_conformance.child import audio, checkpoints, rounding, weights
 from vllm_conformance.child.conversation import Service
+from vllm_conformance.engine.spec import MAX_LENGTH
 from vllm_conformance.errors import UsageError
 from vllm_conformance.facts import Checkpoint
 from vllm_conformance.models import Model
@@ -24,8 +24,6 @@ BATCH_TOKENS = 2048
 BATCH_LOGITS = 2**25
 # Sequences are padded to a multiple of this; a causal model does not see the padding.
 LENGTH_STEP = 8
-# The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
-MEMORY_PER_STORED_BYTE = 4
 
 
 class ReferenceService(Service):
@@ -38,9 +36,9 @@ class ReferenceService(Service):
             checkpoints.write_tiny(model.recipe, seed) if model.recipe else checkpoints.locate(model.selector)
         )
         config = checkpoints.read_config(folder, trust_remote_code)
-        _require_memory(folder)
+        checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
         try:
-            self._exact = transformers.AutoModelForCausalLM.from_pretrained(
+            self._exact = checkpoints.model_class(config).from_pretrained(
                 folder,
                 dtype=torch.float32,
                 attn_implementation="eager",  # The only one that has every mechanism, soft caps among them.
@@ -48,6 +46,7 @@ class ReferenceService(Service):
                 trust_remote_code=trust_remote_code,
             )
         except Exception as error:
+            checkpoints.refuse_remote_code(model.selector, error)
             raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
         return checkpoints.describe(folder, config)
 
@@ -69,9 +68,10 @@ class ReferenceService(Service):
             rows = [row for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed]
             with self._merged(models, adapter_seed), rounding.fp8_keys_and_values(self._exact, fp8_kv_cache):
                 for batch, tokens in self._batches(passages, rows):
-                    exact = models[0](tokens, use_cache=False).logits
+                    prompts = [passages[row].prompt for row in batch]
+                    exact = logits_of(models[0], tokens, prompts)
                     with rounding.AccumulateInFp32():
-                        rounded = models[1](tokens, use_cache=False).logits.float()
+                        rounded = logits_of(models[1], tokens, prompts)
                     rounded = torch.lerp(exact, rounded, share)
                     scores |= {
                         row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)
@@ -104,7 +104,7 @@ class ReferenceService(Service):
     def _batches(self, passages: Sequence[Passage], rows: list[int]) -> Iterator[tuple[list[int], Any]]:
         by_length: dict[int, list[int]] = {}
         for row in rows:
-            length = len(passages[row].prompt) + len(passages[row].output)
+            length = max(len(passages[row].prompt) + len(passages[row].output), _shortest(self._exact.config))
             by_length.setdefault(-(-length // LENGTH_STEP) * LENGTH_STEP, []).append(row)
         budget = min(BATCH_TOKENS, BATCH_LOGITS // self._exact.config.get_text_config().vocab_size)
         for length, alike in by_length.items():
@@ -115,6 +115,27 @@ class ReferenceService(Service):
                     batch,
                     torch.tensor([tokens + tokens[-1:] * (length - len(tokens)) for tokens in sequences]),
                 )
+
+
+def logits_of(model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
+    if not audio.hears(model.config.model_type):
+        return model(tokens, use_cache=False).logits.float()
+    clips = [audio.clip(prompt) for prompt in prompts]
+    heard = checkpoints.feature_extractor(model.config)(
+        clips, sampling_rate=audio.SAMPLING_RATE, return_tensors="pt"
+    )
+    return model(
+        heard.input_features.to(model.dtype), decoder_input_ids=tokens, use_cache=False
+    ).logits.float()
+
+
+def _shortest(config: Any) -> int:
+    """vLLM picks LongRoPE's table by its length limit, Transformers by the batch's padded length."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    switch: int = (
+        rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else MAX_LENGTH
+    )
+    return switch + 1 if switch < MAX_LENGTH else 0
 
 
 def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:
@@ -129,14 +150,3 @@ def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:
         output,
         Score(*(logits[:first].log_softmax(-1).gather(-1, ids).numpy() for logits in (exact, rounded))),
     )
-
-
-def _require_memory(folder: Path) -> None:
-    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    needed = stored * MEMORY_PER_STORED_BYTE / 2**30
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    if needed > present:
-        raise UsageError(
-            f"model {folder} is too large for the host reference: it needs about {needed:.0f} GiB of memory "
-            f"and the host has {present:.0f}. Give --model its config.json to test a tiny model of the same design."
-        )

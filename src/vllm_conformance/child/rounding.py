@@ -22,7 +22,7 @@ PRODUCTS = {
 
 
 class AccumulateInFp32(TorchFunctionMode):
-    """Computes 16-bit matrix products in fp32 and rounds once. Most hosts' own 16-bit kernels are far slower."""
+    """Computes 16-bit matrix products in fp32 and rounds once. Most hosts' 16-bit kernels are slower."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

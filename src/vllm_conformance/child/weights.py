@@ -28,11 +28,12 @@ def noise(seed: int, name: str, shape: Any) -> Any:
     return torch.from_numpy(generator.standard_normal(tuple(shape), dtype=np.float32))
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def randomise(model: Any, seed: int) -> None:
     embedding = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
     transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
+    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d)}
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     neutral = {name: weight.clone() for name, weight in model.named_parameters() if weight.ndim == 1}
     for name, weight in model.named_parameters():
@@ -42,16 +43,32 @@ def randomise(model: Any, seed: int) -> None:
         elif id(weight) in tables:
             weight.copy_(values)
         elif weight.ndim > 1:
-            fan_in = weight.shape[0 if id(weight) in transposed else -1]
+            fan_in = (
+                weight[0].numel()
+                if id(weight) in kernels
+                else weight.shape[0 if id(weight) in transposed else -1]
+            )
             weight.copy_(values * (QUERY_GAIN if QUERY.search(name) else 1) / fan_in**0.5)
         elif _is_final_norm(name):
-            # Random signs stop a tied embedding from voting for its own token. Some norms add 1 to the weight.
+            # Random signs stop a tied embedding from voting for itself. Some norms add 1 to the weight.
             weight.add_(noise(seed, f"{name} sign", weight.shape).sign() * (1 + values / 4) - 1)
         else:
             weight.add_(values / 4)
+    if embedding is head:
+        _lift_tokens_over_biases(model)
     _route_by_token(model, embedding, neutral, seed)
     for weight in model.parameters():
         weight.copy_(weight.bfloat16())  # So that every dtype serves the same model.
+
+
+def _lift_tokens_over_biases(model: Any) -> None:
+    """LayerNorm's biases would drown a small tied embedding. Make the last norm small in its place."""
+    norms = [module for name, module in model.named_modules() if _is_final_norm(f"{name}.weight")]
+    if norms and isinstance(norms[-1], torch.nn.LayerNorm):
+        scale = LOGIT_SPREAD / model.get_input_embeddings().weight.shape[1] ** 0.5
+        for weight in norms[-1].parameters():
+            weight.mul_(scale)
+        model.get_input_embeddings().weight.div_(scale)
 
 
 def _is_final_norm(name: str) -> bool:
@@ -60,10 +77,10 @@ def _is_final_norm(name: str) -> bool:
 
 def routing_width(model: Any) -> int:
     """How many leading residual dimensions are kept for the routers."""
-    return max((weight.shape[0] for weight in _routers(model).values()), default=0)
+    return max((weight.shape[0] for weight in routers(model).values()), default=0)
 
 
-def _routers(model: Any) -> dict[str, Any]:
+def routers(model: Any) -> dict[str, Any]:
     hidden = model.get_input_embeddings().weight.shape[1]
     return {
         name: weight
@@ -92,7 +109,7 @@ def _route_by_token(model: Any, embedding: Any, neutral: dict[str, Any], seed: i
             weight[:width] = neutral[name][:width] - (1 if _is_final_norm(name) else 0)
         elif re.search(r"(gate|router)\.(bias|e_score_correction_bias)$", name):
             weight.zero_()
-    for name, weight in _routers(model).items():
+    for name, weight in routers(model).items():
         experts = weight.shape[0]
         weight.zero_()
         weight[torch.arange(experts), noise(seed, name, (experts,)).argsort()] = 2.0
