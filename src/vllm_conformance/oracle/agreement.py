@@ -7,7 +7,7 @@ import numpy as np
 from vllm_conformance import evidence
 from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require
 from vllm_conformance.oracle.audit import Entry, Errors, rms
-from vllm_conformance.oracle.distribution import count_limit
+from vllm_conformance.oracle.distribution import COUNT_FALSE_ALARMS, tail_chance
 from vllm_conformance.traffic import Completion, Floats, Logprobs
 
 # Rounding moves a draw to another token at most about this often, per unit of scaled logit noise.
@@ -70,10 +70,11 @@ def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseli
 
 def assert_seeds_repeat(first: Audit, second: Audit) -> None:
     """Entries pair up in order. Tokens may part only as often as a difference in rounding explains."""
-    parted, expected, examples = 0, 0.0, []
+    parted, positions, expected, examples = 0, 0, 0.0, []
     for ours, theirs in zip(first, second, strict=True):
         one, other = ours.completion, theirs.completion
         shared = shared_length(one, other)
+        positions += shared
         noise = ours.noise[:shared]
         if one.logprobs and other.logprobs:
             noise = _distance(one.logprobs, other.logprobs, shared)
@@ -84,11 +85,11 @@ def assert_seeds_repeat(first: Audit, second: Audit) -> None:
             require(
                 noise[-1] > 0, "A seeded request did not repeat.", f"From identical logprobs, {examples[-1]}."
             )
-    limit = expected + count_limit(expected)
+
     evidence.measure("seeded requests that parted", parted)
     require(
-        parted <= limit,
+        parted <= expected or tail_chance(parted, expected, positions) >= COUNT_FALSE_ALARMS,
         "A seeded request did not repeat.",
-        f"{parted} of {len(first)} seeded requests gave other tokens; rounding explains at most {limit:.0f}.",
+        f"{parted} of {len(first)} seeded requests gave other tokens; rounding explains about {expected:.0f}.",
         *examples[:1],
     )

@@ -34,7 +34,6 @@ class Tally:
     information: float = 0.0
     drawn: Floats = field(default_factory=_per_group)
     expected: Floats = field(default_factory=_per_group)
-    variance: Floats = field(default_factory=_per_group)
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(**{name: value + vars(other)[name] for name, value in vars(self).items()})
@@ -58,20 +57,19 @@ class Tally:
                 f"standard deviations (limit {TILT_LIMIT:g}), as if the logits were scaled by "
                 f"{1 + self.tilt / self.information:.3f}"
             )
-        for group, drawn, expected, variance in zip(
-            GROUPS, self.drawn, self.expected, self.variance, strict=True
-        ):
-            if abs(drawn - expected) > (limit := count_limit(variance)):
+        for group, drawn, expected in zip(GROUPS, self.drawn, self.expected, strict=True):
+            if (chance := tail_chance(drawn, expected, self.draws)) < COUNT_FALSE_ALARMS:
                 return (
-                    f"{drawn:.0f} of {self.draws} draws fell {group}; expected {expected:.0f} ± {limit:.0f}"
+                    f"{drawn:.0f} of {self.draws} draws fell {group}, where {expected:.0f} were expected: "
+                    f"a chance of {chance:.1g} (limit {COUNT_FALSE_ALARMS:g})"
                 )
         return None
 
 
-def count_limit(variance: float) -> float:
-    """Bernstein's bound on how far a count of independent events strays from its mean."""
-    third = math.log(2 / COUNT_FALSE_ALARMS) / 3
-    return third + math.sqrt(third**2 + 6 * third * variance)
+def tail_chance(count: float, expected: float, trials: int) -> float:
+    """Hoeffding's bound on the chance that independent events, of any odds, stray this far from their mean."""
+    sides = ((count, expected), (trials - count, trials - expected))
+    return 2 * math.exp(-sum(seen * math.log(seen / max(due, 1e-6)) for seen, due in sides if seen > 0))
 
 
 def tally(logits: Intervals, request: Request, tokens: Ints) -> Tally:
@@ -102,5 +100,4 @@ def tally(logits: Intervals, request: Request, tokens: Ints) -> Tally:
         information=float(((odds * finite**2).sum(axis=1) - mean**2).sum()),
         drawn=np.array([float((own <= ceiling).sum()) for ceiling in ceilings]),
         expected=chances.sum(axis=1),
-        variance=(chances * (1 - chances)).clip(0).sum(axis=1),
     )
