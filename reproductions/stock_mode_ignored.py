@@ -1,0 +1,37 @@
+"""On the CPU, STOCK_TORCH_COMPILE is accepted but the model is not compiled.
+
+Needs only vLLM. Exits 1 when the fault shows.
+"""
+
+import os
+import sys
+import tempfile
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+
+import torch
+import transformers
+from torch._dynamo.utils import counters
+from vllm import LLM, SamplingParams
+
+torch.manual_seed(0)
+folder = tempfile.mkdtemp()
+config = transformers.LlamaConfig(
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    initializer_range=0.1,
+)
+transformers.LlamaForCausalLM(config).save_pretrained(folder)
+small = {"skip_tokenizer_init": True, "max_model_len": 512, "kv_cache_memory_bytes": 2**27}
+
+llm = LLM(folder, compilation_config={"mode": 1}, **small)
+before = counters["stats"]["unique_graphs"]
+llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(max_tokens=4, temperature=0))
+print(f"graphs compiled by the request: {counters['stats']['unique_graphs'] - before}")
+print(f"mode in force: {llm.llm_engine.vllm_config.compilation_config.mode!r}")
+[compiled] = llm.apply_model(lambda model: model._compiled_call_impl is not None)
+print(f"model.compile() was called: {compiled}")
+sys.exit(int(not compiled))
