@@ -47,8 +47,12 @@ def test_layers(engine, workloads):
     )
 
 
-# The source is the same for every model, so it is read once, in Llama's cell.
-@requirement("source", where=lambda scope: bool(scope.mode.regional) and scope.model.name == "llama")
+def once_a_backend(scope):
+    """The source is the same for every model, and takes too long to read for a smoke test."""
+    return bool(scope.mode.regional) and scope.model.name == "llama" and scope.profile != "smoke"
+
+
+@requirement("source", where=once_a_backend)
 def test_source(engine):
     """The models of the installed vLLM and its platform plugin MUST NOT test the class of a wrapped layer."""
     result = scan_paths(engine.model_sources)

@@ -70,7 +70,7 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     for model in models:
         for dtype in (dtype for dtype in dtypes if dtype in backend.dtypes):
             for mode in modes:
-                scope = Scope(backend, model, mode)
+                scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:
                     if _selected(selection, scope, requirement, model == first_model) and requirement.where(
                         scope

@@ -52,6 +52,7 @@ class Scope:
     backend: Backend
     model: Model
     mode: Mode
+    profile: str
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,87 @@
+"""Engines that crash, hang or do not boot, and runs that are cut short."""
+
+import signal
+import subprocess
+
+import psutil
+import pytest
+from running import (
+    COMMAND,
+    LLAMA_EAGER,
+    PLANTED,
+    by_requirement,
+    cases,
+    checks,
+    environment,
+    records,
+    suite,
+    wait_for,
+)
+
+AROUND_THE_FAULT = checks("batch.single", "sampling.frequency-penalty-tokens", "mode.execution")
+
+
+def planted(fault, **variables):
+    return environment(PLANTED, PLANTED_FAULT=fault, **variables)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def statuses(report):
+    return [case["status"] for case in cases(report).values()]
+
+
+def test_a_crash_has_its_status_and_log_and_the_run_goes_on(tmp_path):
+    result = suite(
+        "run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", tmp_path, env=planted("decode-segfaults")
+    )
+    assert result.returncode == 1
+    assert statuses(tmp_path) == ["pass", "crash", "pass"]
+    crash = by_requirement(tmp_path)["sampling.frequency-penalty-tokens"]
+    assert "Segmentation fault" in crash["message"]
+    assert "Fatal Python error" in (tmp_path / crash["log"]).read_text()
+
+
+def test_a_hang_times_out_and_leaves_no_process(tmp_path):
+    pids, report = tmp_path / "pids", tmp_path / "report"
+    words = [*LLAMA_EAGER, *checks("sampling.frequency-penalty-tokens", "mode.execution"), "--step-timeout=8"]
+    result = suite("run", *words, "--report", report, env=planted("decode-hangs", PLANTED_PID_FILE=str(pids)))
+    assert result.returncode == 1
+    assert statuses(report) == ["timeout", "pass"]
+    assert [alive(int(pid)) for pid in pids.read_text().split()] == [False, False]
+
+
+def test_a_failed_boot_blocks_its_cases_and_is_tried_once(tmp_path):
+    result = suite("run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", tmp_path, env=planted("boot-raises"))
+    assert result.returncode == 1
+    assert statuses(tmp_path) == ["blocked"] * 3
+    [log] = (tmp_path / "logs").glob("*.log")
+    assert log.read_text().count("non-default args") == 1
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, ending):
+    pids, report = tmp_path / "pids", tmp_path / "report"
+    run = subprocess.Popen(
+        [*COMMAND, "run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", report],
+        env=planted("decode-hangs", PLANTED_PID_FILE=str(pids)),
+        stdout=subprocess.DEVNULL,
+        # A shell leaves Ctrl-C ignored in what it starts in the background.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_for(lambda: pids.exists() and pids.read_text())
+        descendants = [process.pid for process in psutil.Process(run.pid).children(recursive=True)]
+        assert set(map(int, pids.read_text().split())) <= set(descendants)
+    finally:
+        run.send_signal(ending)
+    assert run.wait(60) != 0
+    wait_for(lambda: not any(map(alive, descendants)), 30)
+    assert statuses(report) == ["pass"]
+    assert len(records(report, "end")) == (ending == signal.SIGINT)
+    assert suite("gate", report).returncode == 1
