@@ -4,6 +4,7 @@ The `logprobs` form judges the sampler by the engine's own logprobs, and is exac
 and judges it by the reference, within noise.
 """
 
+from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -13,6 +14,7 @@ from vllm_conformance.api import (
     Mistake,
     Request,
     assert_distributed_right,
+    assert_each_distributed_right,
     assert_seeds_repeat,
     assert_served_right,
     pooled_tally,
@@ -25,13 +27,18 @@ from vllm_conformance.api import (
 # With logprobs, the exact supports of top-p and min-p pin the temperature down too.
 TEMPERATURE_ERROR = {"tokens": 0.05, "logprobs": 0.12}
 MOST_ROUNDS = 40
+FALSE_ALARMS = 1e-7
 
 
-def penalised(workloads, form, rows):
-    """Prompts and histories of unequal length, since the rows arrive one step apart."""
+def penalised(engine, workloads, form, rows):
+    """Prompts and histories of unequal length, since the rows arrive one step apart. One prompt is long."""
     return [
         workloads.request(
-            workloads.between(2, 50), 40, arrives=row % 8, **settings, **workloads.logprobs(form)
+            min(400, engine.facts.max_length - 40) if row == 2 else workloads.between(2, 50),
+            40,
+            arrives=row % 8,
+            **settings,
+            **workloads.logprobs(form),
         )
         for row, settings in enumerate(islice(cycle(rows), 12 * workloads.scale))
     ]
@@ -48,7 +55,7 @@ def test_repetition_penalty(engine, reference, workloads, variant):
     """A repetition penalty MUST apply to every token of the prompt and of the output so far, and to no other."""
     rows = [{"repetition_penalty": penalty} for penalty in (1.1, 1.3, 2.0, 0.85)]
     mistakes = (Mistake.REPETITION_SKIPS_PROMPT, Mistake.REPETITION_SKIPS_OUTPUT, Mistake.NO_PROCESSING)
-    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
 
 
 @requirement("presence-penalty", variants=FORMS)
@@ -56,7 +63,7 @@ def test_presence_penalty(engine, reference, workloads, variant):
     """A presence penalty, of either sign, MUST be subtracted once from each token of the output, not of the prompt."""
     rows = [{"presence_penalty": penalty} for penalty in (0.5, 2.0, -1.0, -2.0)]
     mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.PRESENCE_GROWS)
-    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
 
 
 @requirement("frequency-penalty", variants=FORMS)
@@ -64,12 +71,15 @@ def test_frequency_penalty(engine, reference, workloads, variant):
     """A frequency penalty, of either sign, MUST be subtracted for each time a token is in the output, not the prompt."""
     rows = [{"frequency_penalty": penalty} for penalty in (0.4, 2.0, -0.4, -1.0)]
     mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.FREQUENCY_IS_FLAT)
-    assert_penalised(engine, reference, penalised(workloads, variant, rows), *mistakes)
+    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
 
 
 @requirement("penalties-together", variants=FORMS)
 def test_penalties_together(engine, reference, workloads, variant):
-    """Each row MUST get its own penalties, the repetition penalty first; a row without any MUST get none."""
+    """Each row MUST get its own penalties, the repetition penalty first; a row without any MUST get none.
+
+    This holds alone and in a full batch too.
+    """
     rows = [
         {"repetition_penalty": 1.2, "presence_penalty": 0.4, "frequency_penalty": 0.3},
         {},
@@ -77,7 +87,11 @@ def test_penalties_together(engine, reference, workloads, variant):
         {"repetition_penalty": 0.7, "presence_penalty": 1.0, "frequency_penalty": 1.0},
         {"presence_penalty": -2.0, "frequency_penalty": 0.7},
     ]
-    assert_penalised(engine, reference, penalised(workloads, variant, rows), Mistake.NO_PROCESSING)
+    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), Mistake.NO_PROCESSING)
+    strong = {"presence_penalty": -2.0, "frequency_penalty": -2.0, **workloads.logprobs(variant)}
+    for size, length in ((1, 16), (engine.facts.max_sequences, 6)):
+        requests = [workloads.request(2, length, **strong) for _ in range(size)]
+        assert_served_right(reference.audit(engine.generate(requests)))
 
 
 @requirement("logit-sign", variants=FORMS, needs=["allowed-token-ids"])
@@ -140,12 +154,21 @@ def draws(engine, reference, workloads, form, rows, round_=0):
     return reference.audit(engine.generate(requests, draw=round_))
 
 
+def assert_drawn_right_alone(engine, reference, workloads, form, settings, length):
+    """Backends often have another sampler for a batch of one."""
+    request = workloads.request(2, length, **settings, **workloads.logprobs(form))
+    audit = reference.audit(engine.generate([request]))
+    assert_served_right(audit)
+    assert_each_distributed_right(audit)
+
+
 def assert_truncated(engine, reference, workloads, form, rows):
     audit = [
         entry for n in range(workloads.scale) for entry in draws(engine, reference, workloads, form, rows, n)
     ]
     assert_served_right(audit)
     assert_distributed_right(audit)
+    assert_drawn_right_alone(engine, reference, workloads, form, rows[0], 12)
 
 
 @requirement("temperature", variants=FORMS)
@@ -165,6 +188,7 @@ def test_temperature(engine, reference, workloads, variant):
             break
     assert_served_right(audit)
     assert_distributed_right(audit)
+    assert_drawn_right_alone(engine, reference, workloads, variant, {"temperature": 2.0}, 32)
     witness(
         f"an error of {error:.1%} in temperature would have been seen", tally.temperature_error_seen <= error
     )
@@ -201,7 +225,7 @@ def test_min_p(engine, reference, workloads, variant):
 
 @requirement("seeds", variants=FORMS, needs=["seeds"])
 def test_seeds(engine, reference, workloads, variant):
-    """A seeded request MUST give the same tokens again: in another row, and with or without unseeded neighbours."""
+    """A seeded request MUST give the same tokens again: in any row or batch, beside unseeded requests too."""
     settings = {"temperature": 1.0, **workloads.logprobs(variant)}
     seeded = [workloads.request(3, 6, seed=seed, **settings) for seed in range(32)]
     unseeded = [workloads.request(3, 6, **settings) for _ in range(3)]
@@ -211,20 +235,42 @@ def test_seeds(engine, reference, workloads, variant):
     assert_seeds_repeat(first[: len(seeded)], again[: len(unseeded) - 1 : -1])
     assert_seeds_repeat(first[: len(seeded)], alone)
     witness("tokens came back", first)
+    if variant == "logprobs":
+        # 16-bit logits often tie at the edge of the top k, and a batch's size must not decide who stays.
+        cut = [replace(request, max_tokens=12, temperature=2.0, top_k=4) for request in seeded]
+        few = [engine.generate(cut[start : start + 4]) for start in range(0, len(cut), 4)]
+        assert_seeds_repeat(
+            reference.audit(engine.generate(cut)), [entry for run in few for entry in reference.audit(run)]
+        )
+
+
+def assert_steps_draw_anew(reference, completions):
+    """Noise that is used again keeps favouring the same tokens, so an output repeats itself."""
+    steps = [(done, at) for done in completions for at in range(1, len(done.tokens))]
+    logits = reference.next_logits([done.request.prompt + done.tokens[:at] for done, at in steps])
+    repeats, expected = 0, 0.0
+    for (done, at), row in zip(steps, logits, strict=True):
+        odds = np.exp((row - row.max()) / done.request.temperature)
+        repeats += done.tokens[at] in done.tokens[:at]
+        expected += odds[list(set(done.tokens[:at]))].sum() / odds.sum()
+    # Chernoff's bound on the chance of so many.
+    chance = np.exp(repeats - expected) * (expected / repeats) ** repeats if repeats > expected else 1
+    require(
+        chance >= FALSE_ALARMS,
+        "A request's draws share their randomness.",
+        f"{repeats} of {len(steps)} tokens repeat an earlier one of their output; {expected:.0f} were expected.",
+    )
 
 
 @requirement("independence")
-def test_independence(engine, workloads):
-    """Equal requests MUST draw independently: in one batch, from one call to the next, and under different seeds."""
+def test_independence(engine, reference, workloads):
+    """Draws MUST be independent: in one batch, from call to call, from step to step, and under different seeds."""
     request = workloads.request(3, 12, temperature=2.0)
     batches = [[request] * 8, [request] * 8]
     if workloads.allows("seeds"):
-        batches.append([Request(request.prompt, 12, temperature=2.0, seed=100 + seed) for seed in range(8)])
-    outputs = [
-        done.tokens
-        for draw, batch in enumerate(batches)
-        for done in engine.generate(batch, draw=draw).completions
-    ]
+        batches.append([replace(request, seed=100 + seed) for seed in range(8)])
+    runs = [engine.generate(batch, draw=draw) for draw, batch in enumerate(batches)]
+    outputs = [done.tokens for run in runs for done in run.completions]
     witness("tokens came back", all(outputs))
     repeats = len(outputs) - len(set(outputs))
     require(
@@ -232,3 +278,5 @@ def test_independence(engine, workloads):
         "Sampled requests share their randomness.",
         f"{repeats} of {len(outputs)} repeat another's 12 tokens.",
     )
+    for run in runs[1:]:
+        assert_steps_draw_anew(reference, run.completions)

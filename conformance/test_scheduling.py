@@ -14,6 +14,7 @@ from vllm_conformance.api import (
     explore,
     measure,
     read_schedule,
+    require,
     requirement,
     witness,
     witness_exposes,
@@ -86,6 +87,20 @@ def serve_side_by_side(engine, reference, workloads, field, form):
     return audit
 
 
+def assert_samples_differ(audit):
+    samples = [
+        (done.row, done.tokens)
+        for done in (entry.completion for entry in audit)
+        if done.request.n > 1 and len(done.tokens) >= 12
+    ]
+    copies = len(samples) - len(set(samples))
+    require(
+        not copies,
+        "The samples of one request share their randomness.",
+        f"{copies} of {len(samples)} repeat another's 12 or more tokens.",
+    )
+
+
 def assert_field_stays_with_its_request(engine, reference, workloads, field):
     for form in FORMS:
         audit = serve_side_by_side(engine, reference, workloads, field, form)
@@ -94,6 +109,7 @@ def assert_field_stays_with_its_request(engine, reference, workloads, field):
             for sets in (0, 1)
         ]
         witness("the field changed an output", outputs[1] - outputs[0])
+        assert_samples_differ(audit)
 
 
 @requirement("field", variants=FIELDS)
@@ -213,10 +229,14 @@ def test_preemption(engine, reference, workloads):
 
 @requirement("long-decode")
 def test_long_decode(engine, reference, workloads):
-    """A decode MUST stay right up to the engine's longest sequence."""
+    """A decode MUST stay right up to the engine's longest sequence, and penalties MUST count all of it."""
     room = engine.facts.max_length
+    rows = {4: {}, 77: {"frequency_penalty": 0.2, "repetition_penalty": 1.1}}
     run = engine.generate(
-        [workloads.request(length, room - length, **workloads.logprobs()) for length in (4, 77)]
+        [
+            workloads.request(length, room - length, **own, **workloads.logprobs())
+            for length, own in rows.items()
+        ]
     )
     assert_served_right(reference.audit(run))
 
@@ -230,6 +250,10 @@ def test_recycled_state(engine, reference, workloads):
     )
     assert_served_right(reference.audit(run))
     witness_churn(run)
+    # These take a used block in mid-decode. One wrong slot among so many shows only where it is attended to.
+    edge = min(engine.facts.block_size, engine.facts.max_length - 32)
+    crossing = [workloads.request(max(1, edge - row % 3), 8, **workloads.logprobs()) for row in range(12)]
+    assert_served_right(reference.audit(engine.generate(crossing)))
 
 
 @requirement(
