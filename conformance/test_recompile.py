@@ -78,7 +78,11 @@ def test_later(engine, workloads, variant):
     assert_nothing_compiled(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
 
 
-@requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, needs=["torch-layers"])
+def watches_dynamo(scope):
+    return any(probe.endswith("Dynamo") for probe in (*scope.backend.probes, *scope.mode.probes))
+
+
+@requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, where=watches_dynamo)
 def test_cache_limit(engine, workloads):
     """Dynamo's cache limit, past which a function quietly runs uncompiled, MUST NOT be reached, in warmup or after."""
     hits = survey(engine, workloads)["limit hits"]

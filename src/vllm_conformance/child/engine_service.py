@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_conformance.child import vllm_api
-from vllm_conformance.child.conversation import Service, crash_or_own_fault
+from vllm_conformance.child.conversation import Service, crash_or_own_fault, describe
 from vllm_conformance.child.driver import drive
 from vllm_conformance.errors import SuiteError
 from vllm_conformance.facts import EngineFacts, WrappingTrial
@@ -61,13 +61,15 @@ class EngineService(Service):
 
         serve(wrapped=False)
         plain_tokens = serve(wrapped=False)
+        same_tokens, raised = False, ""
         try:
             same_tokens = serve(wrapped=True) == plain_tokens
         except Exception as error:
-            trial: WrappingTrial = self.on_ranks("end_trial")[0]
-            return replace(trial, raised=str(crash_or_own_fault(error)).partition("\n")[2])
-        trial = self.on_ranks("end_trial")[0]
-        return replace(trial, same_tokens=same_tokens)
+            if isinstance(failure := crash_or_own_fault(error), SuiteError):
+                raise failure from error
+            raised = describe(error)
+        trial: WrappingTrial = self.on_ranks("end_trial")[0]
+        return replace(trial, same_tokens=same_tokens, raised=raised)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # It may never have booted, or have crashed.

@@ -63,7 +63,7 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
     )
     lines = []
     for name, where, error, scale, limit in measures:
-        evidence.measure(f"{name} error / limit", error / scale / limit)
+        evidence.measure(f"{name} error / limit", float(error / scale / limit))
         if not error <= scale * limit:
             lines.append(
                 f"RMS error {error:.3g} {where}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}."

@@ -125,7 +125,7 @@ def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) ->
 
 def _ranked(reported: Logprobs, count: int) -> Logprobs:
     order = np.argsort(-reported.values, axis=1)[:, :count]  # NaN, which pads, sorts last.
-    return Logprobs(*(np.take_along_axis(part, order, axis=1) for part in (reported.ids, reported.values)))
+    return Logprobs(np.take_along_axis(reported.ids, order, 1), np.take_along_axis(reported.values, order, 1))
 
 
 def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats, Floats]:

@@ -40,7 +40,9 @@ def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) ->
 def ending(completion: Completion, eos: Sequence[int]) -> tuple[int, str]:
     """After how many of its tokens the completion must end, and why."""
     request, tokens = completion.request, completion.tokens
-    stops = [(token,) for token in (*request.stop_token_ids, *(() if request.ignore_eos else eos))]
+    stops: list[tuple[int, ...]] = [
+        (token,) for token in (*request.stop_token_ids, *(() if request.ignore_eos else eos))
+    ]
     stops += request.stop
     for length in range(request.min_tokens + 1, min(len(tokens), request.max_tokens) + 1):
         if any(tokens[:length][-len(stop) :] == stop for stop in stops):

@@ -67,9 +67,10 @@ class Recorder:
             return
         config, selection = self._context.config, self._context.selection
         config.pluginmanager.get_plugin("terminalreporter").showfspath = False  # type: ignore[union-attr]
+        cases = [str(case_id) for case_id in map(distribution.case_id_in, node_ids) if case_id]
         self._plan = plan = {
             "type": "plan",
-            "cases": [str(case_id) for case_id in map(distribution.case_id_in, node_ids) if case_id],
+            "cases": cases,
             "shard": list(selection.shard) if selection.shard else None,
             "selection": selection.record() | {"filter": config.option.keyword},
         }
@@ -77,7 +78,7 @@ class Recorder:
         if not (earlier and earlier.of_type("plan")):
             self._open().write(plan)
             return
-        same_cases = set(earlier.plan) == self._context.finished.union(plan["cases"])
+        same_cases = set(earlier.plan) == self._context.finished.union(cases)
         if not same_cases or earlier.selection != plan["selection"]:
             self._refuse("its plan is not this run's; resume with the selectors that began it")
 
