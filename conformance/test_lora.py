@@ -8,7 +8,6 @@ from dataclasses import replace
 from vllm_conformance.api import (
     Request,
     Setup,
-    Unsupported,
     assert_mode_ran,
     assert_served_right,
     requirement,
@@ -56,8 +55,7 @@ def short_prompts(workloads):
 
 
 def cached_prompt(engine, workloads):
-    if not engine.facts.prefix_caching:
-        raise Unsupported("The backend's configuration for this model has no prefix caching.")
+    engine.require_enabled("prefix-caching")
     return [workloads.tokens(engine.facts.block_size + 6)]
 
 

@@ -29,7 +29,7 @@ def survey(engine, workloads):
 
     def send():
         engine.untouched()
-        seen = {}
+        seen = {"limit hits": set(), "layers": [], "failure": None}
         for kind in KINDS:
             phases = traffic(engine, workloads, kind)
             try:
@@ -37,14 +37,30 @@ def survey(engine, workloads):
                     for batch in batches:
                         engine.generate(batch)
                     seen[kind, phase] = engine.compilations()
+                    # Read at once, since a later crash would take them along.
+                    seen["limit hits"].update(engine.cache_limit_hits())
+                    seen["layers"] += [engine.layers()] if engine.mode.regional else []
             except EngineFailure as failure:
                 seen |= {(kind, phase): failure for phase in phases if (kind, phase) not in seen}
-        seen["limit hits"] = engine.cache_limit_hits()
-        seen["layers"] = engine.layers() if engine.mode.regional else []
+                seen["failure"] = failure
         seen["blind probes"] = engine.blind_probes()
         return seen
 
     return engine.once("compilations", send)
+
+
+def names_of(compiled):
+    """Functions and kernels by name, the rest by compiler. Inductor goes without saying beside Dynamo."""
+    compilers = {each.compiler for each in compiled}
+    by_name = {"dynamo", "triton"}
+    names = {each.what.function.partition(" (")[0] for each in compiled if each.compiler in by_name}
+    return names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())
+
+
+def require_whole(seen):
+    """Finding nothing proves nothing if some traffic was never served."""
+    if seen["failure"]:
+        raise seen["failure"]
 
 
 def assert_nothing_compiled(engine, workloads, kind, phase, headline):
@@ -54,8 +70,7 @@ def assert_nothing_compiled(engine, workloads, kind, phase, headline):
         raise compiled
     measure("compilations", len(compiled))
     # One line, so that a known failure that quotes it cannot hide a second function.
-    names = sorted({each.what.function.partition(" (")[0] for each in compiled if each.compiler == "dynamo"})
-    culprits = ", ".join(names or sorted({each.compiler for each in compiled}))
+    culprits = ", ".join(sorted(names_of(compiled)))
     require(
         not compiled,
         f"{headline}: {culprits}.",
@@ -85,15 +100,17 @@ def watches_dynamo(scope):
 @requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, where=watches_dynamo)
 def test_cache_limit(engine, workloads):
     """Dynamo's cache limit, past which a function quietly runs uncompiled, MUST NOT be reached, in warmup or after."""
-    hits = survey(engine, workloads)["limit hits"]
-    require(not hits, "Dynamo's cache limit was reached.", *hits[:4])
+    seen = survey(engine, workloads)
+    require(not seen["limit hits"], "Dynamo's cache limit was reached.", *sorted(seen["limit hits"])[:4])
+    require_whole(seen)
     witness("the probe sees the limit when it is forced", engine.sees_cache_limit())
 
 
 @requirement("depth", stage=Stage.UNTOUCHED_ENGINE, where=lambda scope: bool(scope.mode.regional))
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
-    layers = survey(engine, workloads)["layers"]
+    seen = survey(engine, workloads)
+    layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
     types = reference.checkpoint.layer_types
     alike = defaultdict(list)
     # The first layer is a kind of its own, as no residual reaches it.
@@ -107,6 +124,7 @@ def test_depth(engine, reference, workloads):
         for graph in layer.graphs
     ]
     require(not own, "Layers of one kind do not share their graphs.", *own[:4])
+    require_whole(seen)
     witness("a kind of layer repeats", repeats)
     witness(
         "the layers were compiled one by one",

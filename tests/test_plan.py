@@ -91,6 +91,13 @@ def test_a_bad_selector_is_refused_with_the_valid_names(capsys, monkeypatch, com
     assert advice in capsys.readouterr().err
 
 
+def test_a_selector_that_gets_no_case_is_not_dropped_in_silence(capsys):
+    assert main(["list", "--backend=cpu", "--backend=hpu", "--mode=stock"]) == 2
+    assert "leave backend hpu no case" in capsys.readouterr().err
+    assert main(["list", "--backend=cpu", "--model=llama", "--model=bloom", "--check=lora"]) == 0
+    assert "leave bloom no case" in capsys.readouterr().err
+
+
 def collected(*words):
     result = run_pytest("--collect-only", "-q", "--vc-profile=smoke", *words)
     return [CaseId.parse(line.partition("[")[2][:-1]) for line in result.stdout.splitlines() if "::" in line]

@@ -3,6 +3,8 @@
 import pytest
 from running import ROOT, by_requirement, cases, checks, environment, install, records, run_pytest, suite
 
+from vllm_conformance.cases import CORE_FAMILIES
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -11,11 +13,11 @@ def site(tmp_path_factory):
 
 def test_its_marker_passes_within_its_limits(site, tmp_path):
     selectors = ["--vc-profile=smoke", "--vc-mode=regional", f"--vc-report={tmp_path}"]
-    result = run_pytest("-m", "padded and not sampling", *selectors, env=environment(site))
+    result = run_pytest("-m", "padded", *selectors, env=environment(site))
     assert result.returncode == 0, result.stdout
     found = by_requirement(tmp_path)
     assert {case["status"] for case in found.values()} == {"pass"}
-    assert {case["family"] for case in found.values()} == {"parity", "dispatch", "batch", "recompile", "mode"}
+    assert {case["family"] for case in found.values()} == set(CORE_FAMILIES)
     assert "top 5 logprobs" in found["parity.decode"]["notes"]
     [stack] = records(tmp_path, "environment")
     assert (stack["backend"], stack["build"]["vllm-padded"]) == ("padded", "1.0")

@@ -112,10 +112,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from vllm_conformance.plan import plan
+    from vllm_conformance.plan import idle_selectors, plan
     from vllm_conformance.selection import select
 
-    sys.stdout.writelines(f"{case.id}\n" for case in plan(select(vars(arguments))))
+    selection = select(vars(arguments))
+    sys.stderr.writelines(f"{warning}\n" for warning in idle_selectors(selection))
+    sys.stdout.writelines(f"{case.id}\n" for case in plan(selection))
     return 0
 
 

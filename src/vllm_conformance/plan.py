@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_conformance.backends import Backend, Mode, known_backends
@@ -14,6 +14,8 @@ from vllm_conformance.models import Model, built_in_models, hub_model
 from vllm_conformance.requirements import PLAIN, Requirement, Scope, all_requirements
 from vllm_conformance.selection import Selection
 
+# vLLM refuses these in float16, on every backend.
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 OPTIONAL = ("scheduling.explore", "scheduling.replay")
 
 
@@ -51,6 +53,24 @@ def plan(selection: Selection) -> list[Case]:
     return [case for case in cases if case.id.group in groups]
 
 
+def idle_selectors(selection: Selection) -> list[str]:
+    """Warnings for what was asked for and has no case. A backend must not vanish so, or its absence would pass."""
+    ids = [case.id for case in plan(replace(selection, shard=None))]
+    planned = {
+        part for id in ids for part in (id.backend, id.model, id.mode, id.dtype, id.family, id.requirement)
+    }
+    for backend in selection.backends:
+        if ids and backend not in planned:
+            raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
+    names = (
+        *(model.name for model in selection.models),
+        *selection.modes,
+        *selection.dtypes,
+        *selection.checks,
+    )
+    return [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
+
+
 def whole_profile(backend: str, profile: str, models: Sequence[Model] = ()) -> list[str]:
     if backend not in known_backends():
         raise UsageError(f"unknown backend {backend!r}; valid: {', '.join(known_backends())}")
@@ -68,7 +88,8 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     requirements = _requirements(selection)
     first_model = default_models(backend)[0]
     for model in models:
-        for dtype in (dtype for dtype in dtypes if dtype in backend.dtypes):
+        refused = "float16" if model.recipe and model.recipe.model_type in NO_FLOAT16 else None
+        for dtype in (dtype for dtype in dtypes if dtype in backend.dtypes and dtype != refused):
             for mode in modes:
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:

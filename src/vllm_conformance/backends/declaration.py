@@ -22,6 +22,8 @@ Capability = Literal[
     "tensor-parallel",
     "fp8-kv-cache",
     "preemption",
+    "chunked-prefill",
+    "prefix-caching",
 ]
 
 

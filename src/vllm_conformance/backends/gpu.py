@@ -73,6 +73,10 @@ CUDA = Backend(
             "vLLM runs encoder inputs uncompiled, and replays only whole decode graphs for these models",
         ),
     ),
+    # vLLM demands this share of the device free at boot, even though the suite fixes the cache's size.
+    engine_args={"gpu_memory_utilization": 0.1},
+    # Or Triton's float32 attention computes in TF32.
+    env={"TRITON_F32_DEFAULT": "ieee"},
     device_type="cuda",
     device_env="CUDA_VISIBLE_DEVICES",
     packages=("triton", "flashinfer-python"),

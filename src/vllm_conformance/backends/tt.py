@@ -35,6 +35,7 @@ TT = Backend(
             "prompt-logprobs": "vllm-tt-plugin refuses prompt logprobs",
             "torch-layers": "tt-metal implements the models without torch layers",
             "lora": "vllm-tt-plugin refuses LoRA",
+            "chunked-prefill": "vllm-tt-plugin never splits this model's prompts",
             "preemption": "vllm-tt-plugin sizes the KV cache itself, so the suite cannot make it scarce",
             "ngram-speculation": NO_SPECULATION,
             "draft-model": NO_SPECULATION,

@@ -70,7 +70,8 @@ class Launcher(Service):
 
     def end(self, pid: int, grace: float) -> None:
         deadline = time.monotonic() + grace
-        while self.exit_status(pid) is None and time.monotonic() < deadline:
+        # Anything from pytest at this point means that it has hung up, and waits no longer.
+        while self.exit_status(pid) is None and time.monotonic() < deadline and not self.connection.poll():
             time.sleep(0.01)
         os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):

@@ -60,6 +60,6 @@ def _source_digest(packages: set[str]) -> str:
     for spec in filter(None, map(importlib.util.find_spec, sorted(packages))):
         folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
         files = [file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".so")]
-        for file in sorted(files) or [Path(str(spec.origin))]:
+        for file in sorted(filter(Path.is_file, files)) or [Path(str(spec.origin))]:
             digest.update(file.name.encode() + file.read_bytes())
     return digest.hexdigest()[:16]

@@ -7,6 +7,7 @@ import gc
 import importlib
 import os
 import platform
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,6 @@ PRELOADED = (
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
-    "torch._inductor.compile_fx",
 )
 NOT_SAMPLING_PARAMS = ("adapter", "arrives", "abort_after")
 
@@ -53,7 +53,10 @@ def devices() -> tuple[str, int]:
 
 
 def preload() -> None:
-    for name in PRELOADED:
+    importlib.import_module("torch._inductor.compile_fx")
+    # vLLM loads plugins first, so that they can replace what these modules bind.
+    plugins = {point.module.partition(".")[0] for point in entry_points(group="vllm.general_plugins")}
+    for name in PRELOADED if plugins <= {"vllm"} else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     # vLLM inspects each new architecture in a subprocess so as not to touch a device. A fork touches none.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 
 from vllm_conformance.child import regions, vllm_api
@@ -64,7 +65,9 @@ class Agent:
         return self._worker.get_model()
 
     def reseed(self, seed: int) -> None:
+        # vLLM's V1 runner draws from torch's generator, and V2 seeds each request from NumPy's.
         torch.manual_seed(seed)
+        np.random.seed(seed)
 
     def compile_regions(self, warmup_shapes: int) -> None:
         # Gaudi's allowance: five graphs for each shape that is warmed up.

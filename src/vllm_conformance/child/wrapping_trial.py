@@ -43,9 +43,9 @@ class Trial:
                 output = forward(*args, **kwargs)
             finally:
                 self._in_layer = False
-            tensors = [
-                leaf.detach().float().cpu().flatten() for leaf in tree_leaves(output) if torch.is_tensor(leaf)
-            ]
+            # The first row only: a backend that pads may leave anything in the rest. Decode steps cover the prompt.
+            leaves = (torch.atleast_2d(leaf) for leaf in tree_leaves(output) if torch.is_tensor(leaf))
+            tensors = [leaf.flatten(0, -2)[:1].flatten().detach().float().cpu() for leaf in leaves]
             self._passes[-1].outputs.append((name, torch.cat([torch.zeros(0), *tensors])))
             return output
 

@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vllm_conformance.backends import Backend, Mode
+from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.engine.lab import Lab
 from vllm_conformance.engine.reference import Reference
 from vllm_conformance.engine.spec import EngineSpec
+from vllm_conformance.errors import Nonconformance, Unsupported
 from vllm_conformance.facts import Compiled, EngineFacts, Layer, WrappingTrial
 from vllm_conformance.models import Model
 from vllm_conformance.requirements import PLAIN
 from vllm_conformance.traffic import Adapter, Request, Run
 
 Result = TypeVar("Result")
+# vLLM lets a backend serve these designs without chunked prefill and prefix caching.
+OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
 
 
 class Engine:
@@ -64,6 +68,20 @@ class Engine:
             self._lab.remembered[self._spec.name, key] = work()
         result: Result = self._lab.remembered[self._spec.name, key]
         return result
+
+    def require_enabled(self, feature: Capability) -> None:
+        """Chunked prefill and prefix caching are on by default, so only a declared reason may turn one off."""
+        if reason := self.backend.limits.lacks.get(feature):
+            raise Unsupported(f"Backend {self.backend.name} lacks {feature}: {reason}")
+        if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[
+            feature
+        ]:
+            return
+        if designs := sorted(self.traits & OPTIONAL_FOR):
+            raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
+        raise Nonconformance(
+            f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit."
+        )
 
     def untouched(self) -> None:
         """Make sure that the engine has served nothing since its warmup."""

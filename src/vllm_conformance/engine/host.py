@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.engine.processes import Child, Launcher
-from vllm_conformance.errors import EngineFailure
+from vllm_conformance.errors import EngineFailure, SuiteError
 from vllm_conformance.facts import Stack
 
 
@@ -51,7 +51,7 @@ class Host:
             self._importer = importer = Launcher(self._environment, self.scratch / "import.log")
             try:
                 self._stack = importer.ask("inspect", deadline=deadline, waiting=waiting)
-            except EngineFailure as failure:
+            except (EngineFailure, SuiteError) as failure:
                 self._stack = Stack((), {}, import_error=f"{failure}\n{importer.log_tail()}")
             backend = backend_for(self._stack.platform_classes)
             if not (backend and backend.forkable):  # It may hold the device.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from types import FrameType, FunctionType
 from typing import Any
@@ -40,14 +41,13 @@ class History(logging.Handler):
         # Dynamo's public callbacks name no function, and `torch._dynamo.reset` clears them.
         def recording(code: Any, *args: Any, **kwargs: Any) -> Any:
             module = _wrapped_module(sys._getframe())
-            before = torch._dynamo.utils.get_compilation_metrics()[-1:]
+            failures = torch._dynamo.utils.guard_failures[code]
+            before = len(failures)
             try:
                 return compile_frame(code, *args, **kwargs)
             finally:
-                after = torch._dynamo.utils.get_compilation_metrics()[-1:]
-                guard = after[0].recompile_reason if after != before else None
                 function = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
-                cause = " ".join(guard.split())[:400] if guard else "none; this is its first graph"
+                cause = _guards(failures[before:])
                 self.compilations.append(
                     Compilation(function, cause, type(module).__name__ if module else "")
                 )
@@ -77,6 +77,12 @@ class History(logging.Handler):
         seen = len(self.limit_hits) > before
         del self.limit_hits[before:]
         return seen
+
+
+def _guards(reasons: list[str]) -> str:
+    """Each cached graph failed a guard of its own, and any of them may be the telling one."""
+    guards = dict.fromkeys(re.sub(r"^\S+/\S+: |\s+#.*", "", reason.partition("\n")[0]) for reason in reasons)
+    return " | ".join(guards)[:600] or "none; this is its first graph"
 
 
 def _wrapped_module(frame: FrameType | None) -> Any:

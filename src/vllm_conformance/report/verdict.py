@@ -30,7 +30,10 @@ def judge_run(report: Report) -> Verdict:
 
 
 def proves_something(cases: Iterable[Record]) -> bool:
-    return any(case["status"] in _PROVING for case in cases)
+    everything = list(cases)
+    # Reading source takes no engine, so it counts only in a run of nothing else.
+    served = [case for case in everything if not case["id"].endswith("/dispatch.source")]
+    return any(case["status"] in _PROVING for case in served or everything)
 
 
 def defects(report: Report) -> list[str]:

@@ -15,7 +15,7 @@ import pytest
 from vllm_conformance.errors import UsageError
 from vllm_conformance.models import built_in_models
 from vllm_conformance.paths import cache_root
-from vllm_conformance.plan import whole_profile
+from vllm_conformance.plan import idle_selectors, whole_profile
 from vllm_conformance.report.finish import write_views
 from vllm_conformance.report.ledger import Ledger, Report, check_vacant, finished_cases, read_report
 from vllm_conformance.report.verdict import differences, judge_run
@@ -29,6 +29,7 @@ COULD_NOT_ASK = 2
 class Recorder:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._warnings = idle_selectors(context.selection)
         options = context.options
         if options["resume"] and (options["overwrite"] or not options["report"]):
             raise UsageError("resuming needs the report's folder, and excludes overwriting it")
@@ -81,6 +82,8 @@ class Recorder:
         same_cases = set(earlier.plan) == self._context.finished.union(cases)
         if not same_cases or earlier.selection != plan["selection"]:
             self._refuse("its plan is not this run's; resume with the selectors that began it")
+        if not cases:  # No case will say what is installed now.
+            self._require_same_build(self._context.lab.stack().build)
 
     def _refuse(self, cause: str) -> None:
         self._plan = None
@@ -116,10 +119,13 @@ class Recorder:
         if hasattr(report, RECORDS):
             setattr(report, RECORDS, ())  # pytest keeps every report to the end.
 
-    def _introduce(self, environment: Record) -> None:
+    def _require_same_build(self, build: Record) -> None:
         for earlier in self._earlier.environments if self._earlier else ():
-            if changes := differences(earlier["build"], environment["build"]):
+            if changes := differences(earlier["build"], build):
                 self._refuse(f"it comes from another build: {'; '.join(changes)}")
+
+    def _introduce(self, environment: Record) -> None:
+        self._require_same_build(environment["build"])
         if environment not in self._environments:
             self._environments.append(environment)
             self._open().write(environment)
@@ -167,5 +173,7 @@ class Recorder:
         failed[:] = [report for report in failed if not hasattr(report, RECORDS)]
         yield
         failed[:] = everything
+        for warning in self._warnings:
+            terminalreporter.line(warning, yellow=True)
         if self._report:
             summary.write(terminalreporter, self._report)
