@@ -208,6 +208,8 @@ def test_top_p(engine, reference, workloads, variant):
         {"temperature": 1.0, "top_p": 0.3},
         {"temperature": 0.6, "top_p": 0.75},
         {"temperature": 1.4, "top_p": 0.6, "top_k": 10},
+        # Here the second token is nearly always the one that crosses p, by more than rounding can hide.
+        {"temperature": 2.0, "top_p": 0.6, "top_k": 3},
     ]
     assert_truncated(engine, reference, workloads, variant, rows)
 

@@ -23,26 +23,33 @@ from vllm_conformance.api import (
 # So hot that a request which took on a neighbour's truncation shows within its own few tokens.
 HOT = {"temperature": 2.0}
 # For each field of SamplingParams: what every request sets, and what every other one adds.
-# Each is given the tokens that the prompt yields unhindered, and the end-of-sequence token.
+# Each is given the tokens that the prompt yields unhindered, one that each other prompt yields, and the
+# end-of-sequence token.
 FIELDS = {
-    "temperature": lambda free, eos: ({}, HOT),
-    "top-k": lambda free, eos: (HOT, {"top_k": 2}),
-    "top-p": lambda free, eos: (HOT, {"top_p": 0.03}),
-    "min-p": lambda free, eos: (HOT, {"min_p": 0.7}),
-    "n": lambda free, eos: (HOT, {"n": 3, "abort_after": None}),
-    "repetition-penalty": lambda free, eos: ({}, {"repetition_penalty": 0.6}),
-    "presence-penalty": lambda free, eos: ({}, {"presence_penalty": -2.0}),
-    "frequency-penalty": lambda free, eos: ({}, {"frequency_penalty": -2.0}),
-    "logit-bias": lambda free, eos: ({}, {"logit_bias": ((free[0], -10.0), (free[0] // 2 + 1, 4.0))}),
-    "allowed-token-ids": lambda free, eos: ({}, {"allowed_token_ids": tuple({3, 4, 5, 6, 7} - {free[0]})}),
-    "stop-token-ids": lambda free, eos: ({}, {"stop_token_ids": free[1:3]}),
-    "min-tokens": lambda free, eos: ({"stop_token_ids": free[1:3]}, {"min_tokens": 3}),
-    "ignore-eos": lambda free, eos: ({"logit_bias": ((eos, 30.0),)}, {"ignore_eos": False}),
+    "temperature": lambda free, beside, eos: ({}, HOT),
+    "top-k": lambda free, beside, eos: (HOT, {"top_k": 2}),
+    "top-p": lambda free, beside, eos: (HOT, {"top_p": 0.03}),
+    "min-p": lambda free, beside, eos: (HOT, {"min_p": 0.7}),
+    "n": lambda free, beside, eos: (HOT, {"n": 3, "abort_after": None}),
+    "repetition-penalty": lambda free, beside, eos: ({}, {"repetition_penalty": 0.6}),
+    "presence-penalty": lambda free, beside, eos: ({}, {"presence_penalty": -2.0}),
+    "frequency-penalty": lambda free, beside, eos: ({}, {"frequency_penalty": -2.0}),
+    "logit-bias": lambda free, beside, eos: ({}, {"logit_bias": ((free[0], -10.0), (free[0] // 2 + 1, 4.0))}),
+    "allowed-token-ids": lambda free, beside, eos: (
+        {},
+        {"allowed_token_ids": tuple({3, 4, 5, 6, 7} - {free[0]})},
+    ),
+    "stop-token-ids": lambda free, beside, eos: ({}, {"stop_token_ids": free[1:3] + beside}),
+    "min-tokens": lambda free, beside, eos: ({"stop_token_ids": free[1:3]}, {"min_tokens": 3}),
+    "ignore-eos": lambda free, beside, eos: ({"logit_bias": ((eos, 30.0),)}, {"ignore_eos": False}),
 }
 # These reach the engine as text, and only the suite's own tokenizer gives the same tokens back.
 TEXT_FIELDS = {
-    "bad-words": lambda free, eos: ({}, {"bad_words": (free[1:3], free[4:5])}),
-    "stop": lambda free, eos: ({}, {"stop": tuple((token,) for token in free[1:3] if token != eos)}),
+    "bad-words": lambda free, beside, eos: ({}, {"bad_words": (free[1:3], free[4:5], *zip(beside))}),
+    "stop": lambda free, beside, eos: (
+        {},
+        {"stop": tuple((token,) for token in free[1:3] + beside if token != eos)},
+    ),
 }
 
 
@@ -75,7 +82,8 @@ def serve_side_by_side(engine, reference, workloads, field, form):
     schedule = churn([entries[row % 3].completion.request for row in range(24)])
     requests = []
     for row, request in enumerate(schedule):
-        common, own = field(entries[row % 3].completion.tokens, eos)
+        free, *others = (entries[(row + shift) % 3].completion.tokens for shift in range(3))
+        common, own = field(free, tuple(tokens[2] for tokens in others), eos)
         requests.append(
             replace(request, **{**workloads.logprobs(form), **common, **(own if row % 2 else {})})
         )
@@ -133,7 +141,7 @@ def test_logprob_field(engine, reference, workloads, variant):
         raise Unsupported(f"Backend {engine.backend.name} lacks {variant}.")
     most = workloads.logprobs()["logprobs"]
 
-    def field(free, eos):
+    def field(free, beside, eos):
         count = workloads.between(1, most)
         if variant == "logprob-token-ids":
             tokens = tuple(sorted(set(workloads.tokens(count))))
@@ -231,7 +239,7 @@ def test_preemption(engine, reference, workloads):
 def test_long_decode(engine, reference, workloads):
     """A decode MUST stay right up to the engine's longest sequence, and penalties MUST count all of it."""
     room = engine.facts.max_length
-    rows = {4: {}, 77: {"frequency_penalty": 0.2, "repetition_penalty": 1.1}}
+    rows = {4: {"frequency_penalty": 0.5}, 77: {"repetition_penalty": 1.1}}
     run = engine.generate(
         [
             workloads.request(length, room - length, **own, **workloads.logprobs())
