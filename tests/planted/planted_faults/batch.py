@@ -64,16 +64,20 @@ def padding_row_overwrites_cache():
             attention.do_kv_cache_update(layer, key[:1] * 0, value[:1] * 0, cache, slots[:1])
 
 
-@fault("new-block-loses-first-token", "batch.single", "parity.decode")
+@fault("new-block-loses-first-token", "scheduling.recycled-state")
 def new_block_loses_first_token():
     """A decoded token that opens a block is cached with a value of zero."""
+    rows = []
 
-    @around(f"{ATTENTION}.do_kv_cache_update")
-    def _(original, attention, layer, key, value, cache, slots):
-        opens_block = slots % cache.shape[2] == 0
-        # In a prompt, the next token takes the next slot.
-        opens_block[:-1] &= slots[1:] != slots[:-1] + 1
-        return original(attention, layer, key, value * ~opens_block[:, None, None], cache, slots)
+    @after(f"{ATTENTION_BUILDER}.build")
+    def _(metadata, builder, *args):
+        starts, lengths = metadata.query_start_loc, metadata.seq_lens
+        opens_block = (starts.diff() == 1) & (lengths > 1) & (lengths % builder.block_size == 1)
+        rows[:] = starts[:-1][opens_block].tolist()
+
+    @before(f"{ATTENTION}.do_kv_cache_update")
+    def _(attention, layer, key, value, *args):
+        value[rows] = 0
 
 
 @fault("one-token-prompt-not-cached", "batch.one-token-prompt", "scheduling.recycled-state")
@@ -96,7 +100,7 @@ def one_token_prompt_not_cached():
     "one-token-prompt-reads-old-state",
     "batch.one-token-prompt",
     "scheduling.recycled-state",
-    model="granitemoehybrid",
+    model="granitemoehybrid-uncached",
     public_case="51562",
 )
 def one_token_prompt_reads_old_state():

@@ -20,7 +20,7 @@ def in_decode(attribute, change):
         return output
 
 
-@fault("attention-scale-3-percent", *LOGPROBS)
+@fault("attention-scale-3-percent", "scheduling.long-decode")
 def attention_scale():
     """Attention scores are 3% too large."""
 
@@ -128,7 +128,7 @@ def moe_scaled_twice():
         return original(*args, routed_scaling_factor=routed_scaling_factor**2, **kwargs)
 
 
-@fault("kernel-missing", "parity.tokens", model="granitemoehybrid")
+@fault("kernel-missing", "batch.single", model="granitemoehybrid-uncached")
 def kernel_missing():
     """The build lacks the kernel that one architecture decodes with."""
 

@@ -47,7 +47,7 @@ def fast_sampler_skips_penalties():
         return logits if metadata.max_num_logprobs is None else original(logits, metadata, outputs)
 
 
-@fault("penalty-history-stale", *PRESENCE, *FREQUENCY, public_case="vllm-gaudi 1761")
+@fault("penalty-history-stale", *both_forms("sampling.penalties-together"), public_case="vllm-gaudi 1761")
 def penalty_history_stale():
     """The penalties' history lacks the newest token."""
 
@@ -107,7 +107,7 @@ def frequency_counts_prompt():
         return original(logits, metadata, [a + b for a, b in zip(prompts, outputs, strict=True)])
 
 
-@fault("frequency-5-percent", FREQUENCY[0])
+@fault("frequency-5-percent", "scheduling.long-decode")
 def frequency_5_percent():
     """The frequency penalty is 5% too weak."""
 

@@ -94,7 +94,7 @@ def sampler_sees_top_64():
         return original(logits.masked_fill(logits < logits.topk(64).values[:, -1:], -float("inf")), k, p)
 
 
-@fault("lone-row-sampled-greedily", *TOP_K)
+@fault("lone-row-sampled-greedily", *TEMPERATURE)
 def lone_row_sampled_greedily():
     """In a batch of one, a sampled request gets the best token."""
 

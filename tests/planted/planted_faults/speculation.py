@@ -20,7 +20,7 @@ def accepted_tokens_out_of_order():
         tokens[rows, :2] = tokens[rows, :2].flip(1)
 
 
-@fault("near-miss-drafts-accepted", *both_methods("greedy"))
+@fault("near-miss-drafts-accepted", "speculation.greedy-draft")
 def near_miss_drafts_accepted():
     """A draft is accepted if its logit is within 0.2 of the best."""
 

@@ -1,0 +1,118 @@
+"""The suite catches and names faults planted in real vLLM. benchmarks/detection.py plants them all."""
+
+import linecache
+import re
+import sys
+
+import numpy as np
+import pytest
+from running import PLANTED, ROOT, environment, execute, suite
+
+from vllm_conformance.known import load_known_failures
+
+sys.path.insert(0, str(PLANTED))
+
+from logprobs_close import is_close
+from planted_faults import FAULTS
+from trials import bench, trial
+
+LOGPROBS_DIFFER = "The engine's logprobs differ from the reference"
+RULED_OUT = "The engine chose tokens that the request rules out"
+# Fault, requirement, status, and a pattern for the message.
+QUICK = [
+    ("rope-angles-in-bf16", "parity.prompt", "fail", f"{LOGPROBS_DIFFER}.*wrong in the prompt"),
+    ("class-test-raises", "dispatch.layers", "fail", r"before model\.layers\.0 finished.*OptimizedModule"),
+    ("padding-row-overwrites-cache", "batch.around-8", "fail", rf"{LOGPROBS_DIFFER}.*request 0 \(124-token"),
+    ("batch-1-crashes", "batch.drain", "crash", "IndexError: planted"),
+    ("max-num-seqs-1-fails-warmup", "batch.max-num-seqs-1", "blocked", "warmup needs two sequences"),
+    (
+        "repetition-always-divides",
+        "sampling.logit-sign-tokens",
+        "fail",
+        f"{RULED_OUT}.*repetition_penalty=1.5",
+    ),
+    ("temperature-5-percent-hot", "sampling.temperature-tokens", "fail", "too hot"),
+    (
+        "penalties-recompile-with-history",
+        "recompile.later-penalties",
+        "fail",
+        "compiled: count_history.*'history' size mismatch at index 0. expected 32, actual 64",
+    ),
+    ("probe-blinded", "recompile.first-plain", "error", "these did not: dynamo"),
+    ("model-falls-back-to-eager", "mode.execution", "fail", "did not run in compile.*python-layers"),
+    ("settings-stay-with-row", "scheduling.field-presence-penalty", "fail", RULED_OUT),
+    ("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", "fail", LOGPROBS_DIFFER),
+    ("block-hash-ignores-adapter", "lora.prefix-cache", "fail", LOGPROBS_DIFFER),
+    ("near-miss-drafts-accepted", "speculation.greedy-draft", "fail", RULED_OUT),
+    ("ranks-draw-apart", "parallel.sampling", "fail", LOGPROBS_DIFFER),
+]
+
+
+@pytest.fixture(scope="module")
+def outcome():
+    def of(name, requirement):
+        fault = FAULTS[name]
+        assert requirement in fault.caught_by
+        return trial(name, fault.model, fault.mode, [requirement])[requirement]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # Two test files run at a time.
+        with bench():
+            yield of
+
+
+@pytest.mark.parametrize(("name", "requirement", "status", "message"), QUICK, ids=[row[0] for row in QUICK])
+def test_a_fault_is_caught_and_named(outcome, name, requirement, status, message):
+    case = outcome(name, requirement)
+    assert case["status"] == status, case["message"]
+    assert re.search(message, case["message"], re.DOTALL), case["message"]
+
+
+def test_a_skipped_layer_is_named_with_the_line_that_skipped_it(outcome):
+    case = outcome("class-test-skips-layers", "dispatch.layers")
+    assert case["status"] == "fail"
+    assert "model.layers.0 was skipped" in case["message"]
+    file, line = re.search(r"another turn at (.+?):(\d+):", case["message"]).groups()
+    assert "isinstance(layer, LlamaDecoderLayer)" in linecache.getline(file, int(line))
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_right_fp8_cache_passes():
+    [case] = trial("fp8-cache-emulated", "llama", "eager", ["scheduling.fp8-kv-cache"]).values()
+    assert case["status"] == "pass", case["message"]
+
+
+def test_every_requirement_has_a_planted_fault_or_a_real_one():
+    known = load_known_failures([ROOT / "fixtures" / "known-failures" / "cpu.toml"])
+    patterns = [pattern for entry in known.entries for pattern in entry.patterns]
+    case_ids = suite("list", "--backend=cpu", "--model=llama").stdout.split()
+    # A requirement is left to a real fault only if vLLM fails it in every mode.
+    passing = {
+        case_id.rpartition("/")[2]
+        for case_id in case_ids
+        if not any(pattern.matches(case_id) for pattern in patterns)
+    }
+    aimed_at = {each for fault in FAULTS.values() if "fail" in fault.statuses for each in fault.caught_by}
+    assert passing
+    assert aimed_at == passing
+
+
+def test_the_catalogue_holds_40_mechanisms_and_imports_no_engine():
+    assert len({fault.mechanism for fault in FAULTS.values()}) >= 40
+    probe = "import sys, planted_faults; print(sorted({'torch', 'vllm'} & sys.modules.keys()))"
+    assert execute(sys.executable, "-c", probe, env=environment(PLANTED)).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top", "close"),
+    [
+        ((0, 0), (0, 1), True),
+        ((4, 7), (4, 0), True),  # Nothing counts after the first difference.
+        ((0, 5), (5, 0), False),
+        ((1, 0), (1, 2), False),
+        ((), (), True),
+    ],
+)
+def test_the_rule_of_check_logprobs_close(tokens, top, close):
+    reference = -np.arange(8.0)
+    assert is_close(tokens, [top] * 2, [reference] * 2) is close
