@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,9 @@ class EngineService(Service):
         regional_warmup: Sequence[Sequence[Request]],
     ) -> EngineFacts:
         self._engine = vllm_api.Engine(arguments | {"worker_extension_cls": WORKER_EXTENSION})
+        # A native library may have taken the signals over, and it prints no Python stack.
+        faulthandler.disable()
+        faulthandler.enable()
         if regional_warmup:
             self.on_ranks("compile_regions", len(regional_warmup))
         for requests in regional_warmup:
