@@ -177,7 +177,7 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         or getattr(config, "max_target_positions", None),
         head_size=None
         if latent or not heads
-        else getattr(config, "head_dim", None) or config.hidden_size // heads,
+        else config.to_dict().get("head_dim") or config.hidden_size // heads,
         window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
         layer_types=layer_types,
         traits=frozenset(trait for trait, holds in traits.items() if holds),

@@ -10,7 +10,7 @@ from typing import Any
 from vllm_conformance.child.layer_pattern import first_layers
 
 # Architectures spell the same parameter in many ways.
-WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim")
+WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim", "block_dim", "conv_dim")
 HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "encoder_attention_heads")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -38,6 +38,7 @@ INNER_WIDTHS = (
     "shared_expert_intermediate_size",
     "moe_shared_expert_intermediate_size",
     "expert_ffn_hidden_size",
+    "expert_hidden_dim",
     "moe_latent_size",
     "q_lora_rank",
     "o_lora_rank",
@@ -45,6 +46,8 @@ INNER_WIDTHS = (
 )
 WINDOWS = ("sliding_window", "sliding_window_size", "attention_chunk_size", "floor_scale")
 LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+# Unlike any inner width, so that a matrix's shape tells which side faces the residual stream.
+FREE_WIDTH = 192
 # Shorter than a block, and no divisor of one.
 WINDOW = 40
 # The most that each may be. None and 0, which switch a mechanism off, stay.
@@ -129,7 +132,7 @@ def _widths(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str,
         next(filter(None, map(values.get, names)), 0) for names in (WIDTHS, HEADS, KV_HEADS)
     )
     few_heads = 2 if kv_heads in (0, 1, heads) else defaults["num_attention_heads"]
-    new_width = 2 * defaults["hidden_size"]
+    new_width = FREE_WIDTH
     # Unless the head size is stated and unusual, some code takes it to be the width over the head count.
     if (
         heads

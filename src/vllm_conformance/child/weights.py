@@ -16,7 +16,8 @@ LOGIT_SPREAD = 2.0
 # Sharper attention lets single keys matter, such as the one at a window's edge.
 QUERY_GAIN = 2.0
 QUERY = re.compile(r"\.(q_proj|q_b_proj)\.weight$")
-ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj)\.weight$")
+ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj|router\.classifier)\.weight$")
+ROUTER_BIAS = re.compile(r"\.(gate\.bias|router\.bias|expert_bias|e_score_correction_bias)$")
 WRITES_RESIDUAL = re.compile(
     r"\.(o_proj|out_proj|dense|down_proj|w2|output_linear|dense_4h_to_h|c_proj|fc2)(\.weight|\.bias|_bias)?$"
 )
@@ -107,7 +108,7 @@ def _route_by_token(model: Any, embedding: Any, neutral: dict[str, Any], seed: i
             weight.narrow(axis, 0, width).zero_()
         elif weight.shape == (hidden,):
             weight[:width] = neutral[name][:width] - (1 if _is_final_norm(name) else 0)
-        elif re.search(r"(gate|router)\.(bias|e_score_correction_bias)$", name):
+        elif ROUTER_BIAS.search(name):
             weight.zero_()
     for name, weight in routers(model).items():
         experts = weight.shape[0]
