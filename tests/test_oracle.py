@@ -131,7 +131,7 @@ def test_a_support_that_is_one_too_narrow_is_seen():
     )
 
 
-def served(seed=0, spoil=lambda logits: None, rows=6, length=16):
+def served(seed=0, spoil=lambda logits: None, rows=6, length=16, count=20):
     """The audit of greedy completions whose logits carry honest noise, and whatever `spoil` adds."""
     model, rounding = np.random.default_rng(0), np.random.default_rng(seed + 1)
     exact = model.normal(0, 2, (rows, length, VOCABULARY))
@@ -140,10 +140,14 @@ def served(seed=0, spoil=lambda logits: None, rows=6, length=16):
     audit = []
     for row in range(rows):
         logprobs = log_softmax(engine[row])
-        ids = np.argsort(-logprobs, axis=1)[:, :20]
+        ids = np.argsort(-logprobs, axis=1)[:, :count]
         reported = Logprobs(ids, np.take_along_axis(logprobs, ids, axis=1))
         done = Completion(
-            Request((1, 2), length, logprobs=20), row, tuple(ids[:, 0].tolist()), "length", logprobs=reported
+            Request((1, 2), length, logprobs=count),
+            row,
+            tuple(ids[:, 0].tolist()),
+            "length",
+            logprobs=reported,
         )
         audit.append(audit_one(done, Scores(Score(exact[row], rounded[row]), None), (), ()))
     return audit
@@ -173,6 +177,13 @@ def test_honest_noise_passes_at_about_half_the_limit():
 def test_a_small_fault_fails_and_is_located(spoil, where):
     with pytest.raises(Nonconformance, match=where):
         assert_logprobs_match(served(spoil=spoil), "decode")
+
+
+def test_a_single_logprob_raises_no_false_alarm_but_can_still_fail():
+    for seed in range(200):
+        assert_served_right(served(seed, rows=1, length=1, count=1))
+    with pytest.raises(Nonconformance):
+        assert_served_right(served(spoil=disturb(np.s_[:], 100), rows=1, length=1, count=1))
 
 
 def test_an_unlikely_token_that_is_left_out_of_the_top_ones_fails():

@@ -15,7 +15,7 @@ from vllm_conformance.errors import EngineFailure, SuiteError, UsageError
 from vllm_conformance.facts import Checkpoint
 from vllm_conformance.models import Model
 from vllm_conformance.oracle.assertions import require
-from vllm_conformance.oracle.audit import Entry, audit_one
+from vllm_conformance.oracle.audit import Entry, audit_one, scored_ids
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.scoring import Passage, Scores
@@ -148,6 +148,6 @@ def _passage(completion: Completion) -> Passage:
     return Passage(
         request.prompt,
         completion.tokens,
-        prompt_logprobs.ids if prompt_logprobs else None,
+        scored_ids(prompt_logprobs) if prompt_logprobs else None,
         request.adapter.seed if request.adapter else None,
     )

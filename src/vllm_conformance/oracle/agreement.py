@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from vllm_conformance import evidence
@@ -40,7 +42,10 @@ def _between(ours: Entry, theirs: Entry, phase: Phase) -> Errors:
     assert pair[0] and pair[1]
     positions = len(pair[0].ids) if phase == "prompt" else shared_length(one, other)
     # Each of the two carries the noise once.
-    return Errors(_distance(pair[0], pair[1], positions), getattr(ours, phase).noise[:positions] * np.sqrt(2))
+    own = getattr(ours, phase)
+    return Errors(
+        _distance(pair[0], pair[1], positions), own.noise[:positions] * np.sqrt(2), own.counts[:positions]
+    )
 
 
 def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseline_mode: str) -> None:
@@ -50,7 +55,7 @@ def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseli
         # The baseline's error is the yardstick, unless it happens to lie below the dtype's noise.
         floor = np.concatenate([errors.engine for _, errors in theirs])
         against_baseline = [
-            (completion, Errors(errors.engine, np.maximum(errors.noise, rms(floor))))
+            (completion, replace(errors, noise=np.maximum(errors.noise, rms(floor))))
             for completion, errors in ours
         ]
         direct = [

@@ -22,6 +22,8 @@ PHASES: tuple[Phase, ...] = ("prompt", "decode")
 AVERAGE_LIMIT = 2.0
 REQUEST_LIMIT = 3.0
 POSITION_LIMIT = 4.0
+# An RMS over fewer logprobs than these strays too far by chance, so only the worst position judges them.
+AVERAGE_POSITIONS, AVERAGE_VALUES, REQUEST_VALUES = 8, 100, 20
 
 
 def require(holds: object, headline: str, *details: str) -> None:
@@ -46,24 +48,24 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
     def request_yardstick(row: Errors) -> float:
         return max(float(rms(row.noise)), typical)
 
-    by_request, request_errors = max(
-        rows, key=lambda row: float(rms(row[1].engine)) / request_yardstick(row[1])
-    )
-    by_position, position_errors = max(rows, key=lambda row: float(row[1].engine.max()))
-    measures = (
-        ("average", f"over {len(errors)} positions", rms(errors), typical, AVERAGE_LIMIT),
-        (
-            "request",
-            f"over {by_request}",
-            rms(request_errors.engine),
-            request_yardstick(request_errors),
-            REQUEST_LIMIT,
-        ),
-        ("position", position_of(by_position, position_errors.engine), errors.max(), worst, POSITION_LIMIT),
+    measures = []
+    if len(errors) >= AVERAGE_POSITIONS and sum(row.counts.sum() for _, row in rows) >= AVERAGE_VALUES:
+        measures.append(
+            ("average", f"over {len(errors)} positions", float(rms(errors)), typical, AVERAGE_LIMIT)
+        )
+    if requests := [
+        ("request", f"over {completion}", float(rms(row.engine)), request_yardstick(row), REQUEST_LIMIT)
+        for completion, row in rows
+        if row.counts.sum() >= REQUEST_VALUES
+    ]:
+        measures.append(max(requests, key=lambda measure: measure[2] / measure[3]))
+    completion, row = max(rows, key=lambda row: float(row[1].engine.max()))
+    measures.append(
+        ("position", position_of(completion, row.engine), float(errors.max()), worst, POSITION_LIMIT)
     )
     lines = []
     for name, where, error, scale, limit in measures:
-        evidence.measure(f"{name} error / limit", float(error / scale / limit))
+        evidence.measure(f"{name} error / limit", error / scale / limit)
         if not error <= scale * limit:
             lines.append(
                 f"RMS error {error:.3g} {where}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from vllm_conformance.oracle import distribution
 from vllm_conformance.oracle.processing import Mistake, process
 from vllm_conformance.oracle.support import Intervals, ruled_out
 from vllm_conformance.scoring import Score, Scores
-from vllm_conformance.traffic import Completion, Floats, Logprobs
+from vllm_conformance.traffic import Completion, Floats, Ints, Logprobs
 
 # An unreported logit is taken to lie within this many times the reference's own RMS error of the reference.
 DOUBT = 4.0
@@ -19,6 +19,7 @@ DOUBT = 4.0
 ARITHMETIC_DOUBT = 1e-3
 # Noise is measured on the likeliest tokens, as they decide the choice and carry the largest rounding.
 CONTENDERS = 32
+NOISE_SAMPLE = 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Errors:
 
     engine: Floats
     noise: Floats
+    # How many logprobs each position has.
+    counts: Ints
 
 
 @dataclass(frozen=True)
@@ -103,14 +106,25 @@ def rms(values: Floats, present: np.ndarray | bool = True) -> Floats:
     return result
 
 
+def scored_ids(reported: Logprobs) -> Ints:
+    """The tokens to score: the reported ones, then others if those are too few to measure noise on."""
+    ids = np.where(reported.ids >= 0, reported.ids, reported.ids[:, :1])
+    if ids.shape[1] >= NOISE_SAMPLE:
+        return ids
+    return np.hstack([ids, np.broadcast_to(np.arange(NOISE_SAMPLE), (len(ids), NOISE_SAMPLE))])
+
+
 def _errors(reported: Logprobs, score: Score) -> Errors:
     present = reported.ids >= 0
-    return Errors(rms(reported.values - score.exact, present), rms(score.rounded - score.exact, present))
+    width = present.shape[1]
+    sampled = np.hstack([present, np.ones((len(present), score.exact.shape[1] - width), bool)])
+    engine = rms(reported.values - score.exact[:, :width], present)
+    return Errors(engine, rms(score.rounded - score.exact, sampled), present.sum(axis=1))
 
 
 def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
     exact, rounded = log_softmax(logits.exact), log_softmax(logits.rounded)
-    ids = np.where(reported.ids >= 0, reported.ids, reported.ids[:, :1])
+    ids = scored_ids(reported)
     errors = _errors(
         reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded)))
     )
@@ -118,9 +132,9 @@ def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) ->
     if not count or completion.request.logprob_token_ids:
         return errors
     # A token that belongs among the top ones but was left out is an error of at least its lead.
-    np.put_along_axis(exact, ids, -np.inf, axis=1)
+    np.put_along_axis(exact, ids[:, : reported.ids.shape[1]], -np.inf, axis=1)
     lead = (exact.max(axis=1) - _ranked(reported, count).values[:, -1]).clip(0)
-    return Errors(np.hypot(errors.engine, lead / np.sqrt(count)), errors.noise)
+    return replace(errors, engine=np.hypot(errors.engine, lead / np.sqrt(count)))
 
 
 def _ranked(reported: Logprobs, count: int) -> Logprobs:
