@@ -27,21 +27,32 @@ from vllm_conformance.api import (
 # With logprobs, the exact supports of top-p and min-p pin the temperature down too.
 TEMPERATURE_ERROR = {"tokens": 0.05, "logprobs": 0.12}
 MOST_ROUNDS = 40
+MOST_PENALTY_ROUNDS = 8
 FALSE_ALARMS = 1e-7
 
 
-def penalised(engine, workloads, form, rows):
-    """Prompts and histories of unequal length, since the rows arrive one step apart. One prompt is long."""
-    return [
-        workloads.request(
-            min(400, engine.facts.max_length - 40) if row == 2 else workloads.between(2, 50),
-            40,
-            arrives=row % 8,
-            **settings,
-            **workloads.logprobs(form),
-        )
-        for row, settings in enumerate(islice(cycle(rows), 12 * workloads.scale))
-    ]
+def assert_rows_penalised(engine, reference, workloads, form, rows, *mistakes, longest=50):
+    """Prompts and histories are of unequal length, since the rows arrive one step apart.
+
+    Rounds go on until each mistake would have shown.
+    """
+    audit = []
+    for _ in range(MOST_PENALTY_ROUNDS):
+        requests = [
+            workloads.request(
+                longest if row == 2 else workloads.between(2, 50),
+                40,
+                arrives=row % 8,
+                **settings,
+                **workloads.logprobs(form),
+            )
+            for row, settings in enumerate(islice(cycle(rows), 12 * workloads.scale))
+        ]
+        audit += reference.audit(engine.generate(requests), mistakes)
+        assert_served_right(audit)
+        if set(mistakes) <= {mistake for entry in audit for mistake in entry.exposes}:
+            break
+    witness_exposes(audit, mistakes)
 
 
 def assert_penalised(engine, reference, requests, *mistakes):
@@ -55,7 +66,8 @@ def test_repetition_penalty(engine, reference, workloads, variant):
     """A repetition penalty MUST apply to every token of the prompt and of the output so far, and to no other."""
     rows = [{"repetition_penalty": penalty} for penalty in (1.1, 1.3, 2.0, 0.85)]
     mistakes = (Mistake.REPETITION_SKIPS_PROMPT, Mistake.REPETITION_SKIPS_OUTPUT, Mistake.NO_PROCESSING)
-    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
+    longest = min(400, engine.facts.max_length - 40)
+    assert_rows_penalised(engine, reference, workloads, variant, rows, *mistakes, longest=longest)
 
 
 @requirement("presence-penalty", variants=FORMS)
@@ -63,7 +75,7 @@ def test_presence_penalty(engine, reference, workloads, variant):
     """A presence penalty, of either sign, MUST be subtracted once from each token of the output, not of the prompt."""
     rows = [{"presence_penalty": penalty} for penalty in (0.5, 2.0, -1.0, -2.0)]
     mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.PRESENCE_GROWS)
-    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
+    assert_rows_penalised(engine, reference, workloads, variant, rows, *mistakes)
 
 
 @requirement("frequency-penalty", variants=FORMS)
@@ -71,7 +83,7 @@ def test_frequency_penalty(engine, reference, workloads, variant):
     """A frequency penalty, of either sign, MUST be subtracted for each time a token is in the output, not the prompt."""
     rows = [{"frequency_penalty": penalty} for penalty in (0.4, 2.0, -0.4, -1.0)]
     mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.FREQUENCY_IS_FLAT)
-    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), *mistakes)
+    assert_rows_penalised(engine, reference, workloads, variant, rows, *mistakes)
 
 
 @requirement("penalties-together", variants=FORMS)
@@ -87,7 +99,7 @@ def test_penalties_together(engine, reference, workloads, variant):
         {"repetition_penalty": 0.7, "presence_penalty": 1.0, "frequency_penalty": 1.0},
         {"presence_penalty": -2.0, "frequency_penalty": 0.7},
     ]
-    assert_penalised(engine, reference, penalised(engine, workloads, variant, rows), Mistake.NO_PROCESSING)
+    assert_rows_penalised(engine, reference, workloads, variant, rows, Mistake.NO_PROCESSING)
     strong = {"presence_penalty": -2.0, "frequency_penalty": -2.0, **workloads.logprobs(variant)}
     for size, length in ((1, 16), (engine.facts.max_sequences, 6)):
         requests = [workloads.request(2, length, **strong) for _ in range(size)]
