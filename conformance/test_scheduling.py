@@ -233,6 +233,9 @@ def test_preemption(engine, reference, workloads):
     witness_exposes(audit, [Mistake.NO_PROCESSING])
     measure("preemptions", run.counters.get("vllm:num_preemptions", 0))
     witness("a request was preempted", run.counters.get("vllm:num_preemptions"))
+    # The first six outgrow the cache while the last is between two chunks of its prompt.
+    crowd = [workloads.request(124, 8) for _ in range(6)]
+    assert_served_right(reference.audit(engine.generate([*crowd, workloads.request(240, 4, **settings)])))
 
 
 @requirement("long-decode")
