@@ -16,6 +16,7 @@ from logprobs_close import is_close
 from planted_faults import FAULTS
 from trials import bench, trial
 
+PLANTED_IN = "0.32.0"
 LOGPROBS_DIFFER = "The engine's logprobs differ from the reference"
 RULED_OUT = "The engine chose tokens that the request rules out"
 # Fault, requirement, status, and a pattern for the message.
@@ -84,7 +85,8 @@ def test_a_right_fp8_cache_passes():
 
 def test_every_requirement_has_a_planted_fault_or_a_real_one():
     known = load_known_failures([ROOT / "fixtures" / "known-failures" / "cpu.toml"])
-    patterns = [pattern for entry in known.entries for pattern in entry.patterns]
+    entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="")]
+    patterns = [pattern for entry in entries for pattern in entry.patterns]
     case_ids = suite("list", "--backend=cpu", "--model=llama").stdout.split()
     # A requirement is left to a real fault only if vLLM fails it in every mode.
     passing = {
