@@ -43,12 +43,8 @@ def measure(faults, trials):
         cells[fault.model, fault.mode, fault.control].append(fault)
     results = {}
     for (model, mode, control), alike in cells.items():
-        clean = trials.run(
-            control, model, mode, sorted({each for fault in alike for each in fault.caught_by})
-        )
-        results |= {
-            fault.name: (trials.run(fault.name, model, mode, fault.caught_by), clean) for fault in alike
-        }
+        clean = trials.run(control, model, mode, sorted({each for fault in alike for each in fault.caught_by}))
+        results |= {fault.name: (trials.run(fault.name, model, mode, fault.caught_by), clean) for fault in alike}
     return [(fault, *results[fault.name]) for fault in faults]
 
 
@@ -80,9 +76,7 @@ def print_table(results):
         columns = (
             f"`{fault.name}`",
             f"{fault.model}, {fault.mode}",
-            ", ".join(
-                each if status == "fail" else f"{each} ({status})" for each, status in statuses.items()
-            ),
+            ", ".join(each if status == "fail" else f"{each} ({status})" for each, status in statuses.items()),
             ", ".join(f"{each} ({reason})" for each, reason in missed.items()),
             f"{ratio:.2f}" if ratio > 1 else "",
             "void" if clean["rule objects"] else "sees it" if planted["rule objects"] else "",
@@ -94,9 +88,7 @@ def print_figures(results):
     # A fault that must give `error` tests the suite's honesty, and is no catch.
     counted = [result for result in results if "error" not in result[0].statuses]
     caught = [fault for fault, planted, clean in counted if not misses(fault, planted, clean)]
-    seen = [
-        fault for fault, planted, clean in counted if planted["rule objects"] and not clean["rule objects"]
-    ]
+    seen = [fault for fault, planted, clean in counted if planted["rule objects"] and not clean["rule objects"]]
     for title, faults in (
         ("Planted", [fault for fault, _, _ in counted]),
         ("Caught by the suite", caught),

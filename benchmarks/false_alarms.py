@@ -17,6 +17,7 @@ CHECKS = ("parity", "batch", "sampling")
 SCORES = (
     "average error / limit",
     "request error / limit",
+    "stretch error / limit",
     "position error / limit",
     "tilt in standard deviations",
 )

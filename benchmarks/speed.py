@@ -1,4 +1,4 @@
-"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do. All ratios are from one run."""
+"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do."""
 
 import os
 import subprocess
@@ -47,9 +47,7 @@ def main(scratch):
     # The first of each pair fills the caches.
     baseline = min(seconds(*one_test, env=environment) for _ in range(2))
     seconds(*cells, "--check=parity.decode", "--report", scratch / "warming")
-    total = seconds(
-        *cells, "--check=parity", "--check=batch", "--check=sampling", "--report", scratch / "report"
-    )
+    total = seconds(*cells, "--check=parity", "--check=batch", "--check=sampling", "--report", scratch / "report")
 
     report = read_report(scratch / "report")
     spent = report.of_type("end")[0]["seconds"]
@@ -57,9 +55,7 @@ def main(scratch):
     parts["engine steps"] = sum(cell["seconds"]["steps"] for cell in report.cells)
     parts["the rest"] = total - sum(parts.values())
     print(f"One engine for one test: {baseline:.1f} s")
-    print(
-        f"An eager cell of {len(report.cases) // len(MODELS)} cases: {total / len(MODELS) / baseline:.2f} times that"
-    )
+    print(f"An eager cell of {len(report.cases) // len(MODELS)} cases: {total / len(MODELS) / baseline:.2f} times that")
     for name, part in parts.items():
         print(f"  {name:14}{part / total:5.0%}")
     commands = {

@@ -38,10 +38,7 @@ def test_drain(engine, reference, workloads):
     """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""
     runs = [
         engine.generate(
-            [
-                workloads.request(5 + row, 24 if row == last else 3 + row, **workloads.logprobs())
-                for row in range(4)
-            ]
+            [workloads.request(5 + row, 24 if row == last else 3 + row, **workloads.logprobs()) for row in range(4)]
         )
         for last in (0, 2, 3)
     ]

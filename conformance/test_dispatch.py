@@ -28,9 +28,7 @@ def test_layers(engine, workloads):
         elif got is None or got.name != expected.name:
             fault = f"{expected.name} was skipped or came out of turn."
         elif not got.distance <= limit:
-            fault = (
-                f"the output of {got.name} moved by {got.distance:.3g} of its size; the limit is {limit:.3g}."
-            )
+            fault = f"the output of {got.name} moved by {got.distance:.3g} of its size; the limit is {limit:.3g}."
         else:
             continue
         require(

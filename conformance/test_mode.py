@@ -15,9 +15,7 @@ def test_dtype(engine):
     """The engine's configuration, and the weights on every rank, MUST have the requested dtype."""
     found = {"the configuration": engine.facts.dtype}
     found |= {f"rank {index}": rank.dtype for index, rank in enumerate(engine.facts.ranks) if rank.dtype}
-    wrong = [
-        f"{where} has {dtype}, not {engine.dtype}." for where, dtype in found.items() if dtype != engine.dtype
-    ]
+    wrong = [f"{where} has {dtype}, not {engine.dtype}." for where, dtype in found.items() if dtype != engine.dtype]
     require(not wrong, "The engine serves in another dtype.", *wrong)
     witness("a worker answered", engine.facts.ranks)
 
@@ -31,6 +29,6 @@ def test_backend(engine):
             (not backend.platforms or set(backend.platforms) & set(rank.platform_classes))
             and (None in (backend.device_type, rank.device_type) or backend.device_type == rank.device_type),
             "The engine serves on another backend.",
-            f"Rank {index} runs on {rank.platform_classes[0]} with weights on {rank.device_type}, not on {backend.name}.",
+            f"Rank {index} runs on {rank.platform_classes[0]}, its weights on {rank.device_type}, not {backend.name}.",
         )
     witness("a worker answered", engine.facts.ranks)

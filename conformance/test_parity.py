@@ -22,9 +22,7 @@ def across_edges(engine, workloads):
             lengths |= {edge + 5, edge, max(1, edge - DECODE // 2)}
         note(f"{'crosses' if edge + 5 <= room else 'does not reach'} the {name} of {edge} tokens")
     settings = workloads.logprobs(prompt=True)
-    return tuple(
-        workloads.request(length, DECODE, **settings) for length in sorted(lengths) * workloads.scale
-    )
+    return tuple(workloads.request(length, DECODE, **settings) for length in sorted(lengths) * workloads.scale)
 
 
 def audited(engine, requests):
@@ -42,9 +40,7 @@ def test_decode(engine, workloads):
     """At every decoded position, the logprobs MUST match the fp32 reference within the dtype's own noise."""
     audit = audited(engine, across_edges(engine, workloads))
     assert_logprobs_match(audit, "decode")
-    witness(
-        "the model said many things", len({token for entry in audit for token in entry.completion.tokens}) > 8
-    )
+    witness("the model said many things", len({token for entry in audit for token in entry.completion.tokens}) > 8)
 
 
 @requirement("tokens")
@@ -65,6 +61,4 @@ def test_eager(engine, workloads):
     """A mode MUST be as close to the reference as eager is, and MUST agree with eager where their contexts agree."""
     requests = across_edges(engine, workloads)
     audit = audited(engine, requests)
-    assert_agrees_with_baseline(
-        audit, audited(engine.baseline, requests), engine.mode.name, engine.backend.baseline
-    )
+    assert_agrees_with_baseline(audit, audited(engine.baseline, requests), engine.mode.name, engine.backend.baseline)

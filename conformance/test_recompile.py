@@ -119,9 +119,7 @@ def test_depth(engine, reference, workloads):
     repeats = [layer for kind in alike.values() for layer in kind[1:]]
     measure("graphs", sum(len(layer.graphs) for layer in layers))
     own = [
-        f"{layer.name} compiled {graph.function}; guard: {graph.cause}"
-        for layer in repeats
-        for graph in layer.graphs
+        f"{layer.name} compiled {graph.function}; guard: {graph.cause}" for layer in repeats for graph in layer.graphs
     ]
     require(not own, "Layers of one kind do not share their graphs.", *own[:4])
     require_whole(seen)

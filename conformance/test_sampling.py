@@ -80,7 +80,7 @@ def test_presence_penalty(engine, reference, workloads, variant):
 
 @requirement("frequency-penalty", variants=FORMS)
 def test_frequency_penalty(engine, reference, workloads, variant):
-    """A frequency penalty, of either sign, MUST be subtracted for each time a token is in the output, not the prompt."""
+    """A frequency penalty, of either sign, MUST be subtracted for each use of a token in the output, not the prompt."""
     rows = [{"frequency_penalty": penalty} for penalty in (0.4, 2.0, -0.4, -1.0)]
     mistakes = (Mistake.NO_PROCESSING, Mistake.PROMPT_IS_COUNTED, Mistake.FREQUENCY_IS_FLAT)
     assert_rows_penalised(engine, reference, workloads, variant, rows, *mistakes)
@@ -116,9 +116,7 @@ def test_logit_sign(engine, reference, workloads, variant):
         fresh = np.setdiff1d(np.arange(len(logits)), prompt)
         for seen in (min(prompt, key=logits.__getitem__), max(prompt, key=logits.__getitem__)):
             negative = logits[seen] < 0
-            mistakes.add(
-                Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES
-            )
+            mistakes.add(Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES)
             # Duels against unpenalised tokens that lie either side of where the penalty puts this one.
             for factor in (0.8, 0.92, 1.08, 1.2):
                 aim = factor * logits[seen] * (penalty if negative else 1 / penalty)
@@ -147,11 +145,7 @@ def test_padding(engine, reference, workloads, variant):
     for row, (prompt, logits) in enumerate(zip(prompts, reference.next_logits(prompts), strict=True)):
         # A likely padding value leads its rivals by less than the penalty would cost it.
         suspect = suspects[row % len(suspects)]
-        rivals = [
-            int(token)
-            for token in np.argsort(np.abs(logits - logits[suspect] + 1))[:8]
-            if token not in prompt
-        ]
+        rivals = [int(token) for token in np.argsort(np.abs(logits - logits[suspect] + 1))[:8] if token not in prompt]
         requests.append(
             Request(prompt, 5, allowed_token_ids=tuple({suspect, *rivals[:2]}), arrives=row // 3, **settings)
         )
@@ -160,8 +154,7 @@ def test_padding(engine, reference, workloads, variant):
 
 def draws(engine, reference, workloads, form, rows, round_=0):
     requests = [
-        workloads.request(2, 24, **settings, **workloads.logprobs(form))
-        for settings in islice(cycle(rows), 48)
+        workloads.request(2, 24, **settings, **workloads.logprobs(form)) for settings in islice(cycle(rows), 48)
     ]
     return reference.audit(engine.generate(requests, draw=round_))
 
@@ -175,9 +168,7 @@ def assert_drawn_right_alone(engine, reference, workloads, form, settings, lengt
 
 
 def assert_truncated(engine, reference, workloads, form, rows):
-    audit = [
-        entry for n in range(workloads.scale) for entry in draws(engine, reference, workloads, form, rows, n)
-    ]
+    audit = [entry for n in range(workloads.scale) for entry in draws(engine, reference, workloads, form, rows, n)]
     assert_served_right(audit)
     assert_distributed_right(audit)
     assert_drawn_right_alone(engine, reference, workloads, form, rows[0], 12)
@@ -201,9 +192,7 @@ def test_temperature(engine, reference, workloads, variant):
     assert_served_right(audit)
     assert_distributed_right(audit)
     assert_drawn_right_alone(engine, reference, workloads, variant, {"temperature": 2.0}, 32)
-    witness(
-        f"an error of {error:.1%} in temperature would have been seen", tally.temperature_error_seen <= error
-    )
+    witness(f"an error of {error:.1%} in temperature would have been seen", tally.temperature_error_seen <= error)
 
 
 @requirement("top-k", variants=FORMS)

@@ -84,9 +84,7 @@ def serve_side_by_side(engine, reference, workloads, field, form):
     for row, request in enumerate(schedule):
         free, *others = (entries[(row + shift) % 3].completion.tokens for shift in range(3))
         common, own = field(free, tuple(tokens[2] for tokens in others), eos)
-        requests.append(
-            replace(request, **{**workloads.logprobs(form), **common, **(own if row % 2 else {})})
-        )
+        requests.append(replace(request, **{**workloads.logprobs(form), **common, **(own if row % 2 else {})}))
     run = engine.generate(requests)
     audit = reference.audit(run, [Mistake.NO_PROCESSING])
     assert_served_right(audit)
@@ -112,10 +110,7 @@ def assert_samples_differ(audit):
 def assert_field_stays_with_its_request(engine, reference, workloads, field):
     for form in FORMS:
         audit = serve_side_by_side(engine, reference, workloads, field, form)
-        outputs = [
-            {entry.completion.tokens for entry in audit if entry.completion.row % 2 == sets}
-            for sets in (0, 1)
-        ]
+        outputs = [{entry.completion.tokens for entry in audit if entry.completion.row % 2 == sets} for sets in (0, 1)]
         witness("the field changed an output", outputs[1] - outputs[0])
         assert_samples_differ(audit)
 
@@ -158,14 +153,10 @@ def test_seed_field(engine, reference, workloads):
     """A seeded request MUST give the same tokens in a churning batch as among seeded requests only."""
     for form in FORMS:
         settings = {"temperature": 1.0, **workloads.logprobs(form)}
-        busy = churn(
-            [workloads.request(4, 1, seed=row if row % 3 else None, **settings) for row in range(48)]
-        )
+        busy = churn([workloads.request(4, 1, seed=row if row % 3 else None, **settings) for row in range(48)])
         busy = [replace(request, abort_after=None) for request in busy]
         run = engine.generate(busy, draw=1)
-        quiet = engine.generate(
-            [replace(request, arrives=0) for request in busy if request.seed is not None], draw=2
-        )
+        quiet = engine.generate([replace(request, arrives=0) for request in busy if request.seed is not None], draw=2)
         seeded = [entry for entry in reference.audit(run) if entry.completion.request.seed is not None]
         assert_seeds_repeat(seeded, reference.audit(quiet))
         witness_churn(run)
@@ -174,9 +165,10 @@ def test_seed_field(engine, reference, workloads):
 @requirement("chunked-prefill")
 def test_chunked_prefill(engine, reference, workloads):
     """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
+    engine.require_enabled("chunked-prefill")
     chunk = engine.facts.prefill_chunk
-    if not chunk or chunk >= engine.facts.max_length:
-        raise Unsupported("The backend's configuration for this model never splits a prompt.")
+    if chunk + 17 > engine.facts.max_length:
+        raise Unsupported(f"The backend's chunk of {chunk} tokens holds the longest prompt of the suite.")
     lengths = [5, 9, chunk - 1, chunk + 1, min(2 * chunk + 7, engine.facts.max_length - 20), 30]
     settings = workloads.logprobs(prompt=True)
     run = engine.generate(
@@ -192,16 +184,13 @@ def test_chunked_prefill(engine, reference, workloads):
 @requirement("prefix-cache")
 def test_prefix_cache(engine, reference, workloads):
     """A request MUST reuse cached blocks only as far as its whole prefix is the same."""
+    engine.require_enabled("prefix-caching")
     block = engine.facts.block_size
-    if not engine.facts.prefix_caching or 2 * block + 30 > engine.facts.max_length:
-        raise Unsupported(
-            "The backend's configuration for this model caches no prefix within the suite's lengths."
-        )
+    if 2 * block + 30 > engine.facts.max_length:
+        raise Unsupported(f"Two of the backend's blocks of {block} tokens exceed the longest prompt of the suite.")
     first, second, other = (workloads.tokens(block) for _ in range(3))
     settings = workloads.logprobs()
-    engine.generate(
-        [Request(first + second + workloads.tokens(9), 2), Request(other + workloads.tokens(9), 2)]
-    )
+    engine.generate([Request(first + second + workloads.tokens(9), 2), Request(other + workloads.tokens(9), 2)])
     prompts = [
         first + second,
         first + second + workloads.tokens(5),
@@ -225,9 +214,7 @@ def test_preemption(engine, reference, workloads):
     """A preempted request MUST resume where it was, with its penalties' history and its prompt logprobs."""
     rows = [{}, {"frequency_penalty": -0.5, "repetition_penalty": 1.2}, {"presence_penalty": -2.0}]
     settings = workloads.logprobs(prompt=True)
-    run = engine.generate(
-        [workloads.request(90 + 3 * row, 70, **rows[row % 3], **settings) for row in range(9)]
-    )
+    run = engine.generate([workloads.request(90 + 3 * row, 70, **rows[row % 3], **settings) for row in range(9)])
     audit = reference.audit(run, [Mistake.NO_PROCESSING])
     assert_served_right(audit)
     witness_exposes(audit, [Mistake.NO_PROCESSING])
@@ -244,10 +231,7 @@ def test_long_decode(engine, reference, workloads):
     room = engine.facts.max_length
     rows = {4: {"frequency_penalty": 0.5}, 77: {"repetition_penalty": 1.1}}
     run = engine.generate(
-        [
-            workloads.request(length, room - length, **own, **workloads.logprobs())
-            for length, own in rows.items()
-        ]
+        [workloads.request(length, room - length, **own, **workloads.logprobs()) for length, own in rows.items()]
     )
     assert_served_right(reference.audit(run))
 
@@ -256,9 +240,7 @@ def test_long_decode(engine, reference, workloads):
 def test_recycled_state(engine, reference, workloads):
     """Cache blocks and recurrent state that a finished or aborted request leaves MUST NOT reach the next one."""
     engine.generate([workloads.request(40, 6, abort_after=2 + row) for row in range(8)])
-    run = engine.generate(
-        churn([workloads.request(1 + row % 3, 1, **workloads.logprobs()) for row in range(24)])
-    )
+    run = engine.generate(churn([workloads.request(1 + row % 3, 1, **workloads.logprobs()) for row in range(24)]))
     assert_served_right(reference.audit(run))
     witness_churn(run)
     # These take a used block in mid-decode. One wrong slot among so many shows only where it is attended to.
@@ -273,9 +255,7 @@ def test_recycled_state(engine, reference, workloads):
 )
 def test_fp8_kv_cache(engine, reference, workloads):
     """With an fp8 KV cache, the logprobs MUST match a reference that rounds keys and values the same way."""
-    run = engine.generate(
-        [workloads.request(length, 32, **workloads.logprobs()) for length in (1, 20, 120, 230)]
-    )
+    run = engine.generate([workloads.request(length, 32, **workloads.logprobs()) for length in (1, 20, 120, 230)])
     assert_served_right(reference.audit(run, fp8_kv_cache=True))
 
 

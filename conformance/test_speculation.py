@@ -69,6 +69,8 @@ def test_penalties(engine, reference, workloads):
         {"presence_penalty": 1.5},
         {},
         {"repetition_penalty": 0.8, "frequency_penalty": 0.6},
+        # The output repeats itself, so drafts are accepted, until one more repeat turns the choice.
+        {"presence_penalty": -2.0, "frequency_penalty": 1.0},
     ]
     speculate(engine, reference, workloads, rows, [Mistake.NO_PROCESSING])
 
@@ -88,14 +90,10 @@ def test_mixed(engine, reference, workloads):
 @requirement("top-k", variants=METHODS, setup=METHODS)
 def test_top_k(engine, reference, workloads):
     """Sampled tokens MUST keep to top-k, accepted drafts among them."""
-    speculate(
-        engine, reference, workloads, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}]
-    )
+    speculate(engine, reference, workloads, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}])
 
 
 @requirement("top-p", variants=METHODS, setup=METHODS)
 def test_top_p(engine, reference, workloads):
     """Sampled tokens MUST keep to top-p, accepted drafts among them."""
-    speculate(
-        engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}]
-    )
+    speculate(engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}])

@@ -35,9 +35,7 @@ ops = {"custom_ops": ["all", *sys.argv[1:]]}
 llm = LLM(folder, dtype="float32", enforce_eager=True, compilation_config=ops, **small)
 tokens = list(range(10, 40))
 [output] = llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0))
-served = torch.tensor(
-    [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], tokens[1:], strict=True)]
-)
+served = torch.tensor([row[token].logprob for row, token in zip(output.prompt_logprobs[1:], tokens[1:], strict=True)])
 with torch.no_grad():
     expected = model.eval()(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(29), tokens[1:]]
 error = (served - expected).square().mean().sqrt()

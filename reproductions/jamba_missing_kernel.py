@@ -25,9 +25,7 @@ config = transformers.JambaConfig(
 )
 with tempfile.TemporaryDirectory() as folder:
     transformers.JambaForCausalLM(config).save_pretrained(folder)
-    llm = LLM(
-        folder, enforce_eager=True, skip_tokenizer_init=True, max_model_len=512, kv_cache_memory_bytes=2**27
-    )
+    llm = LLM(folder, enforce_eager=True, skip_tokenizer_init=True, max_model_len=512, kv_cache_memory_bytes=2**27)
 
 try:
     [output] = llm.generate({"prompt_token_ids": [3, 4, 5]}, SamplingParams(max_tokens=2))

@@ -32,9 +32,6 @@ top = SamplingParams(max_tokens=1, temperature=0, logprobs=3)
 chosen = SamplingParams(max_tokens=1, temperature=0, logprobs=2, logprob_token_ids=[20, 21])
 [alone] = llm.generate([prompt], [top])
 beside, _ = llm.generate([prompt, prompt], [top, chosen])
-rows = [
-    {token: entry.logprob for token, entry in output.outputs[0].logprobs[0].items()}
-    for output in (alone, beside)
-]
+rows = [{token: entry.logprob for token, entry in output.outputs[0].logprobs[0].items()} for output in (alone, beside)]
 print(f"alone: {rows[0]}\nbeside: {rows[1]}")
 sys.exit(int(rows[0].keys() != rows[1].keys()))

@@ -29,16 +29,12 @@ small = {"skip_tokenizer_init": True, "max_model_len": 512, "kv_cache_memory_byt
 
 ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 llm = LLM(folder, dtype="float32", enforce_eager=True, speculative_config=ngram, **small)
-expanded = expand_batch_to_tokens(
-    torch.tensor([0.5, 0.75]), torch.tensor([2, 3], dtype=torch.int32), 3
-).tolist()
+expanded = expand_batch_to_tokens(torch.tensor([0.5, 0.75]), torch.tensor([2, 3], dtype=torch.int32), 3).tolist()
 print(f"temperatures 0.5 and 0.75, expanded for three drafts: {expanded}")
 
 prompt = {"prompt_token_ids": list(range(3, 460))}
 greedy, sampled = SamplingParams(max_tokens=24, temperature=0), SamplingParams(max_tokens=24, temperature=0.8)
 [alone] = llm.generate([prompt], [greedy])
 beside, _ = llm.generate([prompt, prompt], [greedy, sampled])
-print(
-    f"greedy, alone: {alone.outputs[0].token_ids}\ngreedy, beside a sampled request: {beside.outputs[0].token_ids}"
-)
+print(f"greedy, alone: {alone.outputs[0].token_ids}\ngreedy, beside a sampled request: {beside.outputs[0].token_ids}")
 sys.exit(int(expanded != [0.5, 0.5, 0.75] or alone.outputs[0].token_ids != beside.outputs[0].token_ids))

@@ -29,9 +29,7 @@ small = {"skip_tokenizer_init": True, "max_model_len": 512, "kv_cache_memory_byt
 ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 llm = LLM(folder, enforce_eager=True, speculative_config=ngram, **small)
 try:
-    llm.generate(
-        {"prompt_token_ids": list(range(3, 460))}, SamplingParams(max_tokens=40, temperature=0.7, top_k=5)
-    )
+    llm.generate({"prompt_token_ids": list(range(3, 460))}, SamplingParams(max_tokens=40, temperature=0.7, top_k=5))
 except RuntimeError as error:
     sys.exit(f"the request raised {error!r}")
 print("the request was served")

@@ -13,9 +13,7 @@ experts = {}
 for name, wrap in (("plain", lambda layer: layer), ("wrapped", torch.compile)):
     layer = NemotronHMoEDecoderLayer.__new__(NemotronHMoEDecoderLayer)
     torch.nn.Module.__init__(layer)
-    layer.mixer = SimpleNamespace(
-        n_physical_experts=4, experts=SimpleNamespace(update_expert_map=lambda: None)
-    )
+    layer.mixer = SimpleNamespace(n_physical_experts=4, experts=SimpleNamespace(update_expert_map=lambda: None))
     model = SimpleNamespace(
         num_local_physical_experts=4, num_logical_experts=4, model=SimpleNamespace(layers=[wrap(layer)])
     )

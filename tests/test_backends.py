@@ -22,9 +22,7 @@ CUDA = "vllm.platforms.cuda.CudaPlatformBase"
 ACME = replace(GENERIC, name="acme", platforms=("acme.AcmePlatform",))
 VENDORS_HPU = replace(GENERIC, name="hpu")
 
-built_in = pytest.mark.parametrize(
-    "backend", [known_backends()[name] for name in BUILT_IN], ids=list(BUILT_IN)
-)
+built_in = pytest.mark.parametrize("backend", [known_backends()[name] for name in BUILT_IN], ids=list(BUILT_IN))
 
 
 @pytest.fixture

@@ -65,9 +65,7 @@ def test_remote_code_runs_only_when_allowed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "modules")
     folder, trace = tmp_path / "model", tmp_path / "ran"
     folder.mkdir()
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
-    )
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     (folder / "own.py").write_text(f"open({str(trace)!r}, 'w').close()")
     with pytest.raises(UsageError, match="runs code of its own; --trust-remote-code"):
         prepare(folder)
@@ -87,9 +85,7 @@ def test_a_folder_too_large_for_the_host(tmp_path, monkeypatch, name):
 
 
 def test_a_hub_model_too_large_is_not_downloaded(client):
-    client.model_info.return_value.siblings = [
-        SimpleNamespace(rfilename="model.safetensors", size=8 * TEBIBYTE)
-    ]
+    client.model_info.return_value.siblings = [SimpleNamespace(rfilename="model.safetensors", size=8 * TEBIBYTE)]
     with pytest.raises(UsageError, match="needs about 32768 GiB"):
         prepare("owner/huge")
     client.snapshot_download.assert_not_called()

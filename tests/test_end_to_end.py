@@ -24,9 +24,7 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     found = cases(tmp_path)
     assert list(found) == suite("list", "--backend", "cpu", "--profile", "smoke").stdout.split()
     failed = {case_id: case for case_id, case in found.items() if case["status"] != "pass"}
-    assert set(failed) == {
-        f"cpu/llama/{mode}/bfloat16/recompile.first-logprobs" for mode in ("eager", "compile")
-    }
+    assert set(failed) == {f"cpu/llama/{mode}/bfloat16/recompile.first-logprobs" for mode in ("eager", "compile")}
     assert all(case["known"] and "batched_count_greater_than" in case["message"] for case in failed.values())
     assert "known failures" in result.stdout
 
@@ -49,14 +47,10 @@ def test_an_installed_wheel_runs_from_a_folder_with_hostile_pytest_settings(tmp_
     (folder / "conftest.py").write_text("raise RuntimeError('not meant for the suite')")
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     options = {"env": environment() | {"PYTHONPATH": str(site)}, "cwd": folder}
-    where = execute(
-        sys.executable, "-c", "from vllm_conformance.paths import CHECKS; print(CHECKS)", **options
-    )
+    where = execute(sys.executable, "-c", "from vllm_conformance.paths import CHECKS; print(CHECKS)", **options)
     assert where.stdout.startswith(str(site))
 
-    result = suite(
-        "run", *LLAMA_EAGER, "--check", "parity.decode", "--explore", "5", "--report", "out", **options
-    )
+    result = suite("run", *LLAMA_EAGER, "--check", "parity.decode", "--explore", "5", "--report", "out", **options)
     assert result.returncode == 0, result.stdout
     found = by_requirement(folder / "out")
     assert found["scheduling.explore"]["measurements"]["schedules"] == 5
@@ -66,13 +60,9 @@ def test_an_installed_wheel_runs_from_a_folder_with_hostile_pytest_settings(tmp_
 
 def test_an_absent_backend_fails_with_its_name_whatever_is_known(tmp_path):
     known = tmp_path / "known.toml"
-    known.write_text(
-        '[[failure]]\ncase = "hpu/*"\nstatus = "blocked"\nsignature = "not available"\nreason = "away"\n'
-    )
+    known.write_text('[[failure]]\ncase = "hpu/*"\nstatus = "blocked"\nsignature = "not available"\nreason = "away"\n')
     report = tmp_path / "report"
-    result = run_pytest(
-        "-m", "hpu", "--vc-profile=smoke", f"--vc-known-failures={known}", f"--vc-report={report}"
-    )
+    result = run_pytest("-m", "hpu", "--vc-profile=smoke", f"--vc-known-failures={known}", f"--vc-report={report}")
     assert result.returncode == 1
     assert result.stdout.count("Backend hpu is not available") == 1
     assert {(case["status"], case["known"]) for case in cases(report).values()} == {("blocked", False)}

@@ -146,9 +146,7 @@ def test_one_backend_needs_one_build(gate):
     write_report("one", [case(LLAMA)], shard=[1, 2])
     write_report("two", [case(MISTRAL)], shard=[2, 2], build={"torch": "2.14.0"})
     write_report("mixed", [case(LLAMA)], extra=[environment(driver="9")])
-    assert_fails(
-        gate("one", "two"), "one and two come from different builds of cpu: torch 2.13.0 against 2.14.0"
-    )
+    assert_fails(gate("one", "two"), "one and two come from different builds of cpu: torch 2.13.0 against 2.14.0")
     assert_fails(gate("mixed"), "mixed comes from different builds of cpu: driver absent against 9")
 
 

@@ -82,9 +82,7 @@ def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):
 
 
 def test_a_set_up_overrides_the_backend_which_overrides_the_suite():
-    backend = replace(
-        ROCM, engine_args={"max_num_seqs": 32, "kv_cache_memory_bytes": None, "extra": {"a": 1}}
-    )
+    backend = replace(ROCM, engine_args={"max_num_seqs": 32, "kv_cache_memory_bytes": None, "extra": {"a": 1}})
     spec = EngineSpec(backend, built_in_models()["llama"], backend.mode("eager"), "bfloat16")
     checkpoint = Checkpoint("folder", 512, (), None, 64, None, (), frozenset())
     arguments = spec.arguments(checkpoint, {"max_num_seqs": 1, "extra": {"b": 2}}, False)

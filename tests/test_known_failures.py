@@ -115,9 +115,7 @@ def test_an_entry_holds_through_its_expiry_date(load):
 )
 def test_each_pattern_must_match_the_release_list(load, pattern, flaw):
     found = problems(load(entry(case=f'["{LLAMA}", "{pattern}"]')))
-    assert [line.partition("entry 1: ")[2] for line in found] == (
-        [f"the pattern {pattern!r} {flaw}"] if flaw else []
-    )
+    assert [line.partition("entry 1: ")[2] for line in found] == ([f"the pattern {pattern!r} {flaw}"] if flaw else [])
 
 
 @pytest.mark.parametrize("text", ["\ufeff" + entry(), entry().replace("\n", "\r\n"), entry().upper()])

@@ -49,9 +49,7 @@ def test_penalties_on_a_worked_example():
 @quick
 @given(generators, tokens, tokens, st.floats(0.5, 2), st.floats(-2, 2), st.floats(-2, 2))
 def test_penalties_follow_their_definition(random, prompt, output, repetition, presence, frequency):
-    request = Request(
-        prompt, 12, repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency
-    )
+    request = Request(prompt, 12, repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency)
     logits = random.normal(0, 3, (len(output), VOCABULARY))
     expected = logits.copy()
     for position, token in np.ndindex(logits.shape):
@@ -70,9 +68,7 @@ def test_each_mistake_differs_from_the_rule(mistake):
 
 
 def test_restrictions_ban_exactly_their_tokens():
-    request = Request(
-        (0,), 3, min_tokens=1, stop_token_ids=(1,), bad_words=((3, 4),), allowed_token_ids=(1, 2, 3, 4)
-    )
+    request = Request((0,), 3, min_tokens=1, stop_token_ids=(1,), bad_words=((3, 4),), allowed_token_ids=(1, 2, 3, 4))
     banned = np.isinf(process(np.zeros((3, 5)), request, (3, 2, 1), eos=(2,)))
     assert [np.flatnonzero(row).tolist() for row in banned] == [[0, 1, 2], [0, 4], [0]]
 
@@ -80,9 +76,7 @@ def test_restrictions_ban_exactly_their_tokens():
 def support(logits, request):
     odds = {token: math.exp(logit / request.temperature) for token, logit in enumerate(logits)}
     ranked = [
-        token
-        for token in sorted(odds, key=odds.get, reverse=True)
-        if odds[token] >= request.min_p * max(odds.values())
+        token for token in sorted(odds, key=odds.get, reverse=True) if odds[token] >= request.min_p * max(odds.values())
     ]
     ranked = ranked[: request.top_k or None]
     kept = []
@@ -110,9 +104,7 @@ def test_the_true_support_lies_between_the_sure_and_the_possible(random, request
 def tally_of_draws(random, request, temperature, keep=512, draws=8000):
     logits = random.normal(0, 2, (draws, 512))
     ranked_out = logits < np.sort(logits, axis=1)[:, -keep, None]
-    chosen = np.where(ranked_out, -np.inf, logits / temperature + random.gumbel(size=logits.shape)).argmax(
-        axis=1
-    )
+    chosen = np.where(ranked_out, -np.inf, logits / temperature + random.gumbel(size=logits.shape)).argmax(axis=1)
     return distribution.tally(Intervals(logits, logits, logits), request, chosen)
 
 
@@ -126,9 +118,7 @@ def test_five_percent_in_temperature_is_seen_at_the_stated_sample(error, fault):
 def test_a_support_that_is_one_too_narrow_is_seen():
     request = Request((1,), 1, temperature=1.5, top_k=5)
     assert tally_of_draws(np.random.default_rng(0), request, 1.5, keep=5, draws=300).fault() is None
-    assert (
-        "from rank 5 on" in tally_of_draws(np.random.default_rng(0), request, 1.5, keep=4, draws=300).fault()
-    )
+    assert "from rank 5 on" in tally_of_draws(np.random.default_rng(0), request, 1.5, keep=4, draws=300).fault()
 
 
 def served(seed=0, spoil=lambda logits: None, rows=6, length=16, count=20):

@@ -46,13 +46,9 @@ def test_release_holds_standard_and_lifts_its_limits(listed):
 
 
 def test_selectors_override_the_profile_in_any_letter_case(listed):
-    cases = listed(
-        "--backend=CPU", "--profile=Smoke", "--model=Qwen2", "--mode=STOCK", "--dtype=fp32", "--check=LoRA"
-    )
+    cases = listed("--backend=CPU", "--profile=Smoke", "--model=Qwen2", "--mode=STOCK", "--dtype=fp32", "--check=LoRA")
     assert {(case.cell, case.family) for case in cases} == {("cpu/qwen2/stock/float32", "lora")}
-    assert [case.mode for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch")] == [
-        "regional"
-    ]
+    assert [case.mode for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch")] == ["regional"]
 
 
 def test_list_covers_backends_that_are_absent(listed):
@@ -144,9 +140,7 @@ def test_checks_import_only_the_api_and_name_no_backend():
     for file in (ROOT / "conformance").glob("*.py"):
         text = file.read_text()
         assert text.count("vllm_conformance") == text.count("from vllm_conformance.api import") == 1
-        assert not any(
-            f'"{name}"' in text for name in ("cpu", "cuda", "rocm", "hpu", "xpu", "tpu", "tt", "npu")
-        )
+        assert not any(f'"{name}"' in text for name in ("cpu", "cuda", "rocm", "hpu", "xpu", "tpu", "tt", "npu"))
 
 
 def test_the_requirements_page_has_not_drifted():

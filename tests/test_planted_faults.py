@@ -90,9 +90,7 @@ def test_every_requirement_has_a_planted_fault_or_a_real_one():
     case_ids = suite("list", "--backend=cpu", "--model=llama").stdout.split()
     # A requirement is left to a real fault only if vLLM fails it in every mode.
     passing = {
-        case_id.rpartition("/")[2]
-        for case_id in case_ids
-        if not any(pattern.matches(case_id) for pattern in patterns)
+        case_id.rpartition("/")[2] for case_id in case_ids if not any(pattern.matches(case_id) for pattern in patterns)
     }
     aimed_at = {each for fault in FAULTS.values() if "fail" in fault.statuses for each in fault.caught_by}
     assert passing

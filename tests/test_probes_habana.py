@@ -49,9 +49,7 @@ def bridge(monkeypatch):
     install(monkeypatch, "habana_frameworks")
     install(monkeypatch, "habana_frameworks.torch", utils=SimpleNamespace(internal=internal))
     bridge.hpu = install(monkeypatch, "habana_frameworks.torch.hpu", **vars(runtime))
-    install(
-        monkeypatch, "habana_frameworks.torch.hpu.metrics", metric_global={"graph_compilation": bridge}.get
-    )
+    install(monkeypatch, "habana_frameworks.torch.hpu.metrics", metric_global={"graph_compilation": bridge}.get)
     install_torch(monkeypatch, bridge.run, compile=bridge.compile)
     install_vllm(monkeypatch, "hpu")
     return bridge

@@ -37,9 +37,7 @@ def statuses(report):
 
 
 def test_a_crash_has_its_status_and_log_and_the_run_goes_on(tmp_path):
-    result = suite(
-        "run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", tmp_path, env=planted("decode-segfaults")
-    )
+    result = suite("run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", tmp_path, env=planted("decode-segfaults"))
     assert result.returncode == 1
     assert statuses(tmp_path) == ["pass", "crash", "pass"]
     crash = by_requirement(tmp_path)["sampling.frequency-penalty-tokens"]

@@ -33,9 +33,7 @@ def test_broken_padding_fails_and_the_plugin_does_not_pass_for_the_cpu(site, tmp
     ]
     result = suite("run", *selectors, "--report", tmp_path, env=environment(site, PADDED_BREAK="padding"))
     assert result.returncode == 1
-    padded, cpu = (
-        cases(tmp_path)[f"{name}/llama/eager/bfloat16/batch.around-32"] for name in ("padded", "cpu")
-    )
+    padded, cpu = (cases(tmp_path)[f"{name}/llama/eager/bfloat16/batch.around-32"] for name in ("padded", "cpu"))
     assert padded["status"] == "fail"
     assert "request 30 " in padded["message"]
     assert cpu["status"] == "blocked"

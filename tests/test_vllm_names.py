@@ -110,18 +110,12 @@ def declared_fields(vllm, file, name):
 def test_imports(vllm):
     nodes = [node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
     imports = [
-        node
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and re.match(r"vllm(\.|$)", node.module or "")
+        node for node in nodes if isinstance(node, ast.ImportFrom) and re.match(r"vllm(\.|$)", node.module or "")
     ]
     assert imports
     for node in imports:
         path = "/".join(node.module.split(".")[1:])
-        file = (
-            vllm / f"{path}.py"
-            if (vllm / f"{path}.py").exists()
-            else vllm / f"{path}/__init__.py".lstrip("/")
-        )
+        file = vllm / f"{path}.py" if (vllm / f"{path}.py").exists() else vllm / f"{path}/__init__.py".lstrip("/")
         for alias in node.names:
             assert alias.name in names_in(ast.parse(file.read_text(encoding="utf-8"))), (
                 node.module,
@@ -154,9 +148,7 @@ def test_engine_arguments_of_every_backend_mode_and_recipe(vllm):
 
 
 def test_each_sampling_field_is_covered_or_excused(vllm):
-    present = {
-        name for name in declared_fields(vllm, "sampling_params.py", "SamplingParams") if name[0] != "_"
-    }
+    present = {name for name in declared_fields(vllm, "sampling_params.py", "SamplingParams") if name[0] != "_"}
     used = {field.name for field in fields(Request)} - {"prompt", "adapter", "arrives", "abort_after"}
     assert used - present == set()
     covered = {name for name in present if f"scheduling.field-{name.replace('_', '-')}" in all_requirements()}

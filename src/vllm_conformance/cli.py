@@ -43,9 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(
-        name: str, command: Any, help: str, options: dict[str, dict[str, Any]]
-    ) -> argparse.ArgumentParser:
+    def add(name: str, command: Any, help: str, options: dict[str, dict[str, Any]]) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=help, description=help)
         subparser.set_defaults(command=command)
         for option, settings in options.items():
@@ -53,28 +51,18 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = add("run", _run, "run the checks on the installed vLLM", SELECTORS | RUN_OPTIONS)
-    run.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="models to test at once, one engine a device"
-    )
+    run.add_argument("--jobs", type=int, default=1, metavar="N", help="models to test at once, one engine a device")
     add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
     add("doctor", _doctor, "say what is installed, which backend is active and what is missing", {})
     gate = add("gate", _gate, "give the verdict from saved reports", {})
     gate.add_argument(
         "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
     )
-    gate.add_argument(
-        "--require", type=str.lower, choices=PROFILES, help="demand this profile's whole case list"
-    )
-    gate.add_argument(
-        "--output", type=Path, metavar="DIR", help="write the merged page, JUnit XML and summary here"
-    )
+    gate.add_argument("--require", type=str.lower, choices=PROFILES, help="demand this profile's whole case list")
+    gate.add_argument("--output", type=Path, metavar="DIR", help="write the merged page, JUnit XML and summary here")
     show = add("show", _show, "print saved reports, partial ones too", {})
-    show.add_argument(
-        "--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal"
-    )
-    draft = add(
-        "draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {}
-    )
+    show.add_argument("--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal")
+    draft = add("draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {})
     for reader in (gate, show, draft):
         reader.add_argument("reports", type=Path, nargs="+", metavar="DIR")
     scan = add("scan", _scan, "find dispatch on a layer's class in model source", {})
@@ -136,9 +124,7 @@ def _gate(arguments: argparse.Namespace) -> int:
         return whole_profile(backend, arguments.require)
 
     profile = arguments.require
-    return gate(
-        arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output
-    )
+    return gate(arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output)
 
 
 def _show(arguments: argparse.Namespace) -> int:

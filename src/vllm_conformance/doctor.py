@@ -32,17 +32,13 @@ def examine() -> int:
     for name, version in {"python": platform.python_version(), **stack.build, "cache": cache_root()}.items():
         print(f"  {name:14}{version or 'none found'}")
     if active:
-        print(
-            f"\nActive backend: {active.name} ({stack.platform_classes[0]}), {stack.device_count} x {stack.device}"
-        )
+        print(f"\nActive backend: {active.name} ({stack.platform_classes[0]}), {stack.device_count} x {stack.device}")
         print(f"  modes: {', '.join(mode.name for mode in active.modes)}; dtypes: {', '.join(active.dtypes)}")
         for capability, reason in active.limits.lacks.items():
             print(f"  lacks {capability}: {reason}")
         print(f"  next: vllm-conformance run --backend {active.name} --profile smoke")
     others = [backend for backend in known_backends().values() if backend is not active]
-    print(
-        f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}"
-    )
+    print(f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}")
     for backend in others:
         print(f"  {backend.name:9}{backend.setup_hint}")
 
@@ -52,9 +48,7 @@ def examine() -> int:
         if lab.environment.get(name, "0").lower() not in ("", "0", "false")
     ]
     if not shutil.which(lab.environment.get("CXX", "g++")):
-        warnings.append(
-            "No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX."
-        )
+        warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
     for warning in warnings:
         print(f"\nWarning: {warning}")
     return 0 if active else 1

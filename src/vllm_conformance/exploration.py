@@ -80,9 +80,7 @@ def _schedules(workloads: Workloads) -> Any:
     }
     temperature = {"temperature": st.sampled_from([1.0, 0.5, 2.0])}
     request = st.builds(
-        lambda text, length, max_tokens, common, sampling: Request(
-            text[:length], max_tokens, **common, **sampling
-        ),
+        lambda text, length, max_tokens, common, sampling: Request(text[:length], max_tokens, **common, **sampling),
         st.sampled_from(texts),
         lengths,
         st.integers(1, 20),

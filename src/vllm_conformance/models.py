@@ -62,9 +62,7 @@ class Model:
 @cache
 def built_in_models() -> dict[str, Model]:
     """The core models first, Llama at their head."""
-    models = [
-        replace(_read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")
-    ]
+    models = [replace(_read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")]
     models.sort(key=lambda model: (model.name != "llama", not model.core, model.name))
     return {model.name: model for model in models}
 
@@ -93,9 +91,7 @@ def find_model(selector: str) -> Model:
 
 def starting_point(model_type: str) -> dict[str, Any]:
     """What `tiny:MODEL_TYPE` changes in Transformers' default configuration before it shrinks that."""
-    return dict(
-        _parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {})
-    )
+    return dict(_parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {}))
 
 
 def hub_model(hub_id: str) -> Model:

@@ -56,9 +56,7 @@ def plan(selection: Selection) -> list[Case]:
 def idle_selectors(selection: Selection) -> list[str]:
     """Warnings for what was asked for and has no case. A backend must not vanish so, or its absence would pass."""
     ids = [case.id for case in plan(replace(selection, shard=None))]
-    planned = {
-        part for id in ids for part in (id.backend, id.model, id.mode, id.dtype, id.family, id.requirement)
-    }
+    planned = {part for id in ids for part in (id.backend, id.model, id.mode, id.dtype, id.family, id.requirement)}
     for backend in selection.backends:
         if ids and backend not in planned:
             raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
@@ -93,9 +91,7 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
             for mode in modes:
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:
-                    if _selected(selection, scope, requirement, model == first_model) and requirement.where(
-                        scope
-                    ):
+                    if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
                         yield Case(backend, model, mode, dtype, requirement)
 
 

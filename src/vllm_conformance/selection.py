@@ -42,9 +42,7 @@ class Selection:
         """What the shards of one run have in common."""
         lists = {"backends": self.backends, "modes": self.modes, "dtypes": self.dtypes, "checks": self.checks}
         lists["models"] = tuple(model.name for model in self.models)
-        return {"profile": self.profile, "seed": self.seed} | {
-            key: sorted(value) for key, value in lists.items()
-        }
+        return {"profile": self.profile, "seed": self.seed} | {key: sorted(value) for key, value in lists.items()}
 
 
 def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
@@ -90,9 +88,7 @@ def _models(selectors: Iterable[str]) -> tuple[Model, ...]:
     models: dict[str, Model] = {}
     for model in map(find_model, selectors):
         if (other := models.setdefault(model.name, model)) != model:
-            raise UsageError(
-                f"{other.selector} and {model.selector} would share the name {model.name}; rename one"
-            )
+            raise UsageError(f"{other.selector} and {model.selector} would share the name {model.name}; rename one")
     return tuple(models.values())
 
 

@@ -18,9 +18,7 @@ A case is `unsupported` on a backend that declares a lack of what the case needs
 def specification() -> str:
     lines = [HEAD]
     for family, requirements in groupby(all_requirements().values(), lambda each: each.family):
-        introduction = ast.get_docstring(
-            ast.parse((CHECKS / f"test_{family}.py").read_text(encoding="utf-8"))
-        )
+        introduction = ast.get_docstring(ast.parse((CHECKS / f"test_{family}.py").read_text(encoding="utf-8")))
         lines += [
             f"## {family}\n\n{introduction}\n",
             "| requirement | text | needs | set-up |\n|---|---|---|---|",

@@ -59,9 +59,7 @@ class Workloads:
     def watched_batches(self, **settings: Any) -> list[list[Request]]:
         """From one row to as many as the engine takes, and a prompt in two chunks."""
         facts = self._engine.facts
-        batches = [
-            [self.request(2, 6, **settings) for _ in range(size)] for size in (1, 3, 20, facts.max_sequences)
-        ]
+        batches = [[self.request(2, 6, **settings) for _ in range(size)] for size in (1, 3, 20, facts.max_sequences)]
         return [*batches, [self.request(min(250, facts.max_length - 6), 6, **settings)]]
 
     def edges(self) -> dict[str, int]:

@@ -117,9 +117,7 @@ class Backend:
             f"it refers to modes that it does not define: {sorted(set(named) - set(names))}": (
                 set(named) <= set(names)
             ),
-            f"its dtypes must be some of {', '.join(DTYPES)}": (
-                self.dtypes and set(self.dtypes) <= set(DTYPES)
-            ),
+            f"its dtypes must be some of {', '.join(DTYPES)}": (self.dtypes and set(self.dtypes) <= set(DTYPES)),
             "each mode needs a signal that proves it ran": (
                 all(mode.prefill.any_of and mode.decode.any_of for mode in self.modes)
             ),
@@ -127,8 +125,7 @@ class Backend:
                 not any(mode.no_warmup for mode in self.modes if mode.name == self.default_mode)
             ),
             "it needs a probe, or `recompile` would pass on nothing": self.probes,
-            "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs
-            >= 1,
+            "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs >= 1,
             f"without head size {PORTABLE_HEAD_SIZE} it must name checkpoints to test": (
                 PORTABLE_HEAD_SIZE in head_sizes or self.checkpoints
             ),
@@ -138,9 +135,7 @@ class Backend:
                 raise ValueError(f"backend {self.name!r}: {rule}")
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
-        return next(
-            (each for each in self.fallbacks if each.trait in traits and mode.name in each.modes), None
-        )
+        return next((each for each in self.fallbacks if each.trait in traits and mode.name in each.modes), None)
 
     def mode(self, name: str) -> Mode:
         return next(mode for mode in self.modes if mode.name == name)

@@ -107,8 +107,7 @@ XPU = replace(
     platforms=("vllm.platforms.xpu.XPUPlatform",),
     # Up to vLLM 0.30, XPU captures no graph unless this is set.
     modes=tuple(
-        replace(mode, env={"VLLM_XPU_ENABLE_XPU_GRAPH": "1"}) if mode.name in GRAPH_MODES else mode
-        for mode in MODES
+        replace(mode, env={"VLLM_XPU_ENABLE_XPU_GRAPH": "1"}) if mode.name in GRAPH_MODES else mode for mode in MODES
     ),
     device_type="xpu",
     device_env="ZE_AFFINITY_MASK",

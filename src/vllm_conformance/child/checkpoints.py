@@ -107,14 +107,10 @@ def locate(selector: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(selector, allow_patterns=list(HUB_FILES)))
     except errors.GatedRepoError as error:
-        raise UsageError(
-            f"model {selector} is gated: accept its terms on the hub, and set HF_TOKEN"
-        ) from error
+        raise UsageError(f"model {selector} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"model {selector} is not a folder here, and the hub did not give it: {cause}"
-        ) from error
+        raise UsageError(f"model {selector} is not a folder here, and the hub did not give it: {cause}") from error
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -152,9 +148,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
 
 def describe(folder: Path, whole: Any) -> Checkpoint:
     config = whole.get_text_config()
-    layer_types = tuple(
-        getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    )
+    layer_types = tuple(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     heads = getattr(config, "num_attention_heads", None)
     latent = getattr(config, "kv_lora_rank", None)
     traits = {
@@ -166,18 +160,13 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
     stops = [getattr(config, "eos_token_id", None)]
     with contextlib.suppress(OSError):
         stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
-    eos = {
-        token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])
-    }
+    eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
     return Checkpoint(
         path=str(folder),
         vocabulary=config.vocab_size,
         eos=tuple(sorted(eos)),
-        max_length=getattr(config, "max_position_embeddings", None)
-        or getattr(config, "max_target_positions", None),
-        head_size=None
-        if latent or not heads
-        else config.to_dict().get("head_dim") or config.hidden_size // heads,
+        max_length=getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None),
+        head_size=None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads,
         window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
         layer_types=layer_types,
         traits=frozenset(trait for trait, holds in traits.items() if holds),

@@ -44,7 +44,8 @@ class _Progress:
         self.prompt_logprobs = self.prompt_logprobs or list(result.prompt_logprobs or ())
         self.cached_tokens = self.cached_tokens or result.num_cached_tokens or 0
         for delta in result.outputs:
-            output = self.outputs[delta.index]
+            # A sample too many runs into the last one, which then fails on its length.
+            output = self.outputs[min(delta.index, len(self.outputs) - 1)]
             output.tokens += delta.token_ids
             output.steps += [step] * len(delta.token_ids)
             output.logprobs += delta.logprobs or ()
@@ -121,9 +122,7 @@ def drive(engine: Engine, requests: Sequence[Request], watch: bool, beat: Callab
         steps.append(Step(seconds, decoding, prefilling, signals))
         idle = 0 if results else idle + 1
         if idle > IDLE_STEPS:
-            raise Timeout(
-                f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished."
-            )
+            raise Timeout(f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished.")
         beat()
 
     completions = tuple(done for progress in everyone.values() for done in progress.completions())

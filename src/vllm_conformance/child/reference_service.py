@@ -32,9 +32,7 @@ class ReferenceService(Service):
         torch.set_grad_enabled(False)
         self._exact: Any = None
         self._rounded: dict[str, Any] = {}
-        folder = (
-            checkpoints.write_tiny(model.recipe, seed) if model.recipe else checkpoints.locate(model.selector)
-        )
+        folder = checkpoints.write_tiny(model.recipe, seed) if model.recipe else checkpoints.locate(model.selector)
         config = checkpoints.read_config(folder, trust_remote_code)
         checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
         try:
@@ -73,9 +71,7 @@ class ReferenceService(Service):
                     with rounding.AccumulateInFp32():
                         rounded = logits_of(models[1], tokens, prompts)
                     rounded = torch.lerp(exact, rounded, share)
-                    scores |= {
-                        row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)
-                    }
+                    scores |= {row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)}
                     self.beat()
         return [scores[row] for row in range(len(passages))]
 
@@ -121,28 +117,20 @@ def logits_of(model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
     if not audio.hears(model.config.model_type):
         return model(tokens, use_cache=False).logits.float()
     clips = [audio.clip(prompt) for prompt in prompts]
-    heard = checkpoints.feature_extractor(model.config)(
-        clips, sampling_rate=audio.SAMPLING_RATE, return_tensors="pt"
-    )
-    return model(
-        heard.input_features.to(model.dtype), decoder_input_ids=tokens, use_cache=False
-    ).logits.float()
+    heard = checkpoints.feature_extractor(model.config)(clips, sampling_rate=audio.SAMPLING_RATE, return_tensors="pt")
+    return model(heard.input_features.to(model.dtype), decoder_input_ids=tokens, use_cache=False).logits.float()
 
 
 def _shortest(config: Any) -> int:
     """vLLM picks LongRoPE's table by its length limit, Transformers by the batch's padded length."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    switch: int = (
-        rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else MAX_LENGTH
-    )
+    switch: int = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else MAX_LENGTH
     return switch + 1 if switch < MAX_LENGTH else 0
 
 
 def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:
     first = len(passage.prompt) - 1
-    output = Score(
-        *(logits[first : first + len(passage.output)].numpy().copy() for logits in (exact, rounded))
-    )
+    output = Score(*(logits[first : first + len(passage.output)].numpy().copy() for logits in (exact, rounded)))
     if passage.prompt_ids is None:
         return Scores(output, None)
     ids = torch.from_numpy(passage.prompt_ids).clamp_min(0)

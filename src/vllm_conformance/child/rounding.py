@@ -24,9 +24,7 @@ PRODUCTS = {
 class AccumulateInFp32(TorchFunctionMode):
     """Computes 16-bit matrix products in fp32 and rounds once. Most hosts' 16-bit kernels are slower."""
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in PRODUCTS:
             return function(*args, **kwargs or {})
         wide = {name: _widened(value) for name, value in (kwargs or {}).items()}

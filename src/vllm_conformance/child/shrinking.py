@@ -61,9 +61,7 @@ CEILINGS = {
     # A Mamba chunk must divide the engine's prefill chunk.
     **dict.fromkeys(("mamba_chunk_size", "chunk_size"), 32),
     **dict.fromkeys(("mamba_d_state", "ssm_state_size", "state_size"), 32),
-    **dict.fromkeys(
-        ("mamba_n_groups", "n_groups", "linear_num_key_heads", "linear_num_heads", "o_groups"), 2
-    ),
+    **dict.fromkeys(("mamba_n_groups", "n_groups", "linear_num_key_heads", "linear_num_heads", "o_groups"), 2),
     **dict.fromkeys(("mamba_dt_rank", "time_step_rank"), 16),
     **dict.fromkeys(("mamba_num_heads", "swa_num_attention_heads", "zero_expert_num"), 4),
     "swa_num_key_value_heads": 2,
@@ -102,18 +100,12 @@ def parameters(config_class: Any) -> set[str]:
 def _stated(config: Any) -> dict[str, Any]:
     """Without what the class works out for itself, which would otherwise keep its full size."""
     known = parameters(type(config))
-    aliases = {
-        stored: name for name, stored in config.attribute_map.items() if name in known and stored not in known
-    }
-    values = {
-        aliases.get(name, name): value for name, value in config.to_dict().items() if name not in DROPPED
-    }
+    aliases = {stored: name for name, stored in config.attribute_map.items() if name in known and stored not in known}
+    values = {aliases.get(name, name): value for name, value in config.to_dict().items() if name not in DROPPED}
     values |= {name: _stated(getattr(config, name)) for name in config.sub_configs if values.get(name)}
     derived = type(config)(**{name: values[name] for name in known & values.keys()}).to_dict()
     return {
-        name: value
-        for name, value in values.items()
-        if name in known or name not in derived or derived[name] != value
+        name: value for name, value in values.items() if name in known or name not in derived or derived[name] != value
     }
 
 
@@ -128,17 +120,11 @@ def _capped(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str,
 
 
 def _widths(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    width, heads, kv_heads = (
-        next(filter(None, map(values.get, names)), 0) for names in (WIDTHS, HEADS, KV_HEADS)
-    )
+    width, heads, kv_heads = (next(filter(None, map(values.get, names)), 0) for names in (WIDTHS, HEADS, KV_HEADS))
     few_heads = 2 if kv_heads in (0, 1, heads) else defaults["num_attention_heads"]
     new_width = FREE_WIDTH
     # Unless the head size is stated and unusual, some code takes it to be the width over the head count.
-    if (
-        heads
-        and not values.get("kv_lora_rank")
-        and values.get("head_dim") in (None, min(width // heads, 128))
-    ):
+    if heads and not values.get("kv_lora_rank") and values.get("head_dim") in (None, min(width // heads, 128)):
         new_width = few_heads * (width // heads)
     changes = dict.fromkeys(WIDTHS, new_width) | dict.fromkeys(HEADS, few_heads)
     changes |= dict.fromkeys(KV_HEADS, min(kv_heads, defaults["num_key_value_heads"]))

@@ -110,9 +110,7 @@ class Engine:
         self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
 
     def _sampling_params(self, request: Request) -> SamplingParams:
-        settings = {
-            name: value for name, value in request.settings().items() if name not in NOT_SAMPLING_PARAMS
-        }
+        settings = {name: value for name, value in request.settings().items() if name not in NOT_SAMPLING_PARAMS}
         settings |= {"temperature": request.temperature, "ignore_eos": request.ignore_eos}
         for name, value in settings.items():
             if name in ("bad_words", "stop"):

@@ -44,15 +44,14 @@ def randomise(model: Any, seed: int) -> None:
         elif id(weight) in tables:
             weight.copy_(values)
         elif weight.ndim > 1:
-            fan_in = (
-                weight[0].numel()
-                if id(weight) in kernels
-                else weight.shape[0 if id(weight) in transposed else -1]
-            )
+            fan_in = weight[0].numel() if id(weight) in kernels else weight.shape[0 if id(weight) in transposed else -1]
             weight.copy_(values * (QUERY_GAIN if QUERY.search(name) else 1) / fan_in**0.5)
         elif _is_final_norm(name):
             # Random signs stop a tied embedding from voting for itself. Some norms add 1 to the weight.
             weight.add_(noise(seed, f"{name} sign", weight.shape).sign() * (1 + values / 4) - 1)
+        elif name.endswith("mamba.dt_bias"):
+            # Large steps forget the state at once, and the gated norm then magnifies rounding.
+            weight.copy_(values / 4 - 3)
         else:
             weight.add_(values / 4)
     if embedding is head:

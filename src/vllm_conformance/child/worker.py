@@ -75,9 +75,7 @@ class Agent:
         regions.wrap(self._model())
 
     def compilations(self) -> list[Compiled]:
-        return [
-            Compiled(probe.name, self._rank, seen) for probe in self._probes for seen in probe.compilations()
-        ]
+        return [Compiled(probe.name, self._rank, seen) for probe in self._probes for seen in probe.compilations()]
 
     def blind_probes(self) -> list[str]:
         """The probes that miss a compilation made for them to see."""

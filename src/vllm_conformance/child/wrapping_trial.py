@@ -71,9 +71,7 @@ class Trial:
     def result(self) -> WrappingTrial:
         sys.settrace(None)
         first, plain, wrapped = self._passes
-        return WrappingTrial(
-            _calls(plain, first), _calls(wrapped, first), False, lines=_turns(plain, wrapped)
-        )
+        return WrappingTrial(_calls(plain, first), _calls(wrapped, first), False, lines=_turns(plain, wrapped))
 
 
 def _files_around(model: Any, layers: set[Any]) -> set[str]:

@@ -23,9 +23,7 @@ def claim(
         yield {}
         return
     variables = [backend.device_env, *backend.device_env_aliases] if backend.device_env else []
-    named = next(
-        (environment[name] for name in variables if environment.get(name, "all") not in ("", "all")), ""
-    )
+    named = next((environment[name] for name in variables if environment.get(name, "all") not in ("", "all")), "")
     # Without a variable, an engine takes all that there is.
     visible = named.replace(",", " ").split() or [str(index) for index in range(present if variables else 1)]
     count = min(count, len(visible))

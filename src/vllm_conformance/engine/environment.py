@@ -25,9 +25,7 @@ RELEVANT = re.compile(
     r"(VLLM|TORCH|PYTORCH|TRITON|CUDA|NCCL|HIP|HSA|ROCM|ROCR|PT|HABANA|ZE|ONEAPI|XLA|JAX|TPU|TT|ASCEND|HCCL|OMP)[A-Z]*_"
     r"|PYTHONPATH$|LD_PRELOAD$|MODEL_IMPL_TYPE$"
 )
-SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)"
-)
+SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)")
 SECRET_VALUE = re.compile(r"://[^/\s]*@|(key|token|secret|password|signature)[\"']?\s*[=:]", re.IGNORECASE)
 
 
@@ -44,9 +42,7 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
     vLLM's own cache of traced models starts empty, as it cannot tell when a plugin changes what it traced.
     Inductor's and Triton's are keyed by content, so they are kept, one for each build, unless `empty_in` is given.
     """
-    kept = (
-        cache_root() / "builds" / hashlib.sha256(json.dumps(build, sort_keys=True).encode()).hexdigest()[:16]
-    )
+    kept = cache_root() / "builds" / hashlib.sha256(json.dumps(build, sort_keys=True).encode()).hexdigest()[:16]
     (kept / "modelinfos").mkdir(parents=True, exist_ok=True)
     if not vllm_root.exists():
         vllm_root.mkdir(parents=True)

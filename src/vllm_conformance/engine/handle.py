@@ -73,15 +73,11 @@ class Engine:
         """Chunked prefill and prefix caching are on by default, so only a declared reason may turn one off."""
         if reason := self.backend.limits.lacks.get(feature):
             raise Unsupported(f"Backend {self.backend.name} lacks {feature}: {reason}")
-        if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[
-            feature
-        ]:
+        if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[feature]:
             return
         if designs := sorted(self.traits & OPTIONAL_FOR):
             raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
-        raise Nonconformance(
-            f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit."
-        )
+        raise Nonconformance(f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit.")
 
     def untouched(self) -> None:
         """Make sure that the engine has served nothing since its warmup."""

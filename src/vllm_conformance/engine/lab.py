@@ -62,9 +62,7 @@ class Lab:
             self._references.begin(spec.model)
         if reason := absence(spec.backend, self.stack()):
             self._failed_boots[spec.name] = reason
-            raise Blocked(
-                f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}"
-            )
+            raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
 
     def reference(self, spec: EngineSpec) -> Reference:
         return Reference(self._references, spec.model, spec.dtype, self._scratch)
@@ -90,9 +88,7 @@ class Lab:
         try:
             with self.progress.during("boot", f"booting {spec.name}") as waiting:
                 boot = ("boot", arguments, probes, sees_layers, spec.regional_warmup())
-                self._facts[spec.name] = running.child.ask(
-                    *boot, deadline=self.settings.boot_timeout, waiting=waiting
-                )
+                self._facts[spec.name] = running.child.ask(*boot, deadline=self.settings.boot_timeout, waiting=waiting)
         except (EngineFailure, SuiteError) as failure:
             message = self._abandon(running, failure)
             if isinstance(failure, SuiteError):
@@ -113,9 +109,7 @@ class Lab:
                 for declared in (backend.env, mode.env)
             )
             environment = defaults | self.environment | switches | FORCED
-            environment |= compile_caches(
-                stack.build, vllm_root, self._scratch if self.settings.empty_caches else None
-            )
+            environment |= compile_caches(stack.build, vllm_root, self._scratch if self.settings.empty_caches else None)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = arguments.get("tensor_parallel_size", 1)
                 environment |= resources.enter_context(

@@ -39,9 +39,7 @@ class Peer:
     def exit_status(self) -> int | None:
         raise NotImplementedError
 
-    def ask(
-        self, method: str, *args: Any, deadline: float, waiting: Callable[[], None] = lambda: None
-    ) -> Any:
+    def ask(self, method: str, *args: Any, deadline: float, waiting: Callable[[], None] = lambda: None) -> Any:
         self.send(method, *args)
         return self.receive(deadline, waiting)
 

@@ -52,9 +52,7 @@ class ReferenceProcess:
         if not self._child:
             self._child, self._host.idle_reference = self._host.idle_reference, None
         if not self._child:
-            self._child = self._host.bare().fork(
-                SERVICE, self._environment, self._host.scratch / "reference.log"
-            )
+            self._child = self._host.bare().fork(SERVICE, self._environment, self._host.scratch / "reference.log")
         if model != self._model:
             self._model, self._prepared = model, None
             self._child.send("prepare", model, *self._settings)
@@ -111,17 +109,13 @@ class Reference:
         checkpoint = self.checkpoint
         for completion in run.completions:
             fault = malformation(completion, checkpoint.vocabulary, checkpoint.eos)
-            require(
-                not fault, "The engine's output is malformed.", f"The engine is wrong: {completion} {fault}."
-            )
+            require(not fault, "The engine's output is malformed.", f"The engine is wrong: {completion} {fault}.")
         scores = self._scores([_passage(completion) for completion in run.completions], fp8_kv_cache)
         pairs = zip(run.completions, scores, strict=True)
         return [audit_one(completion, score, checkpoint.eos, mistakes) for completion, score in pairs]
 
     def next_logits(self, prompts: Sequence[tuple[int, ...]]) -> list[Floats]:
-        return [
-            score.output.exact[0] for score in self._scores([Passage(prompt, (0,)) for prompt in prompts])
-        ]
+        return [score.output.exact[0] for score in self._scores([Passage(prompt, (0,)) for prompt in prompts])]
 
     def adapter(self, name: str, id: int, seed: int, path: str | None = None) -> Adapter:
         """Write a LoRA adapter, into a new folder unless `path` is given."""

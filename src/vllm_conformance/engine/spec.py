@@ -45,9 +45,7 @@ class EngineSpec:
         baseline = self.backend.baseline
         return self.backend.mode(baseline) if self.setup.uncompiled and baseline else self.mode
 
-    def arguments(
-        self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool
-    ) -> dict[str, Any]:
+    def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
         arguments = {
             # Some plugins choose their implementation by the hub id.
             "model": checkpoint.path if self.model.recipe else self.model.selector,

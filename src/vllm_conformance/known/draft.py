@@ -25,9 +25,7 @@ def draft(reports: Sequence[Report]) -> str:
         else:
             left_out.append(f"# Left out: {_quoted(case['id'])} {_why_left_out(case['status'])}")
 
-    blocks = [
-        _entry(status, signature, sorted(ids)) for (_, status, signature), ids in sorted(groups.items())
-    ]
+    blocks = [_entry(status, signature, sorted(ids)) for (_, status, signature), ids in sorted(groups.items())]
     if left_out:
         blocks.append("\n".join(left_out))
     return "\n\n".join(blocks or ["# No unexpected failures."]) + "\n"

@@ -32,9 +32,7 @@ class KnownFailures:
                 else:
                     self._globs.append((pattern, position))
 
-    def judge(
-        self, case_id: str, status: str, message: str, vllm_version: str, device: str, today: date
-    ) -> Judgement:
+    def judge(self, case_id: str, status: str, message: str, vllm_version: str, device: str, today: date) -> Judgement:
         if status in ("error", "unsupported"):
             return Judgement()
         matching = [entry for entry in self._matching(case_id) if entry.applies_to(vllm_version, device)]

@@ -19,16 +19,12 @@ FLIPS_PER_NOISE = 3.0
 def shared_length(one: Completion, other: Completion) -> int:
     """How many output positions have the same context in both: up to and with the first differing token."""
     pairs = enumerate(zip(one.tokens, other.tokens, strict=False))
-    return next(
-        (at + 1 for at, (ours, theirs) in pairs if ours != theirs), min(len(one.tokens), len(other.tokens))
-    )
+    return next((at + 1 for at, (ours, theirs) in pairs if ours != theirs), min(len(one.tokens), len(other.tokens)))
 
 
 def _distance(one: Logprobs, other: Logprobs, positions: int) -> Floats:
     """RMS over the tokens that both report; zero where they share none."""
-    same = (one.ids[:positions, :, None] == other.ids[:positions, None, :]) & (
-        one.ids[:positions, :, None] >= 0
-    )
+    same = (one.ids[:positions, :, None] == other.ids[:positions, None, :]) & (one.ids[:positions, :, None] >= 0)
     gaps = np.where(same, one.values[:positions, :, None] - other.values[:positions, None, :], 0)
     distance: Floats = np.sqrt(np.square(gaps).sum(axis=(1, 2)) / same.sum(axis=(1, 2)).clip(1))
     return distance
@@ -36,16 +32,12 @@ def _distance(one: Logprobs, other: Logprobs, positions: int) -> Floats:
 
 def _between(ours: Entry, theirs: Entry, phase: Phase) -> Errors:
     one, other = ours.completion, theirs.completion
-    pair = (
-        (one.prompt_logprobs, other.prompt_logprobs) if phase == "prompt" else (one.logprobs, other.logprobs)
-    )
+    pair = (one.prompt_logprobs, other.prompt_logprobs) if phase == "prompt" else (one.logprobs, other.logprobs)
     assert pair[0] and pair[1]
     positions = len(pair[0].ids) if phase == "prompt" else shared_length(one, other)
     # Each of the two carries the noise once.
     own = getattr(ours, phase)
-    return Errors(
-        _distance(pair[0], pair[1], positions), own.noise[:positions] * np.sqrt(2), own.counts[:positions]
-    )
+    return Errors(_distance(pair[0], pair[1], positions), own.noise[:positions] * np.sqrt(2), own.counts[:positions])
 
 
 def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseline_mode: str) -> None:
@@ -55,8 +47,7 @@ def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseli
         # The baseline's error is the yardstick, unless it happens to lie below the dtype's noise.
         floor = np.concatenate([errors.engine for _, errors in theirs])
         against_baseline = [
-            (completion, replace(errors, noise=np.maximum(errors.noise, rms(floor))))
-            for completion, errors in ours
+            (completion, replace(errors, noise=np.maximum(errors.noise, rms(floor)))) for completion, errors in ours
         ]
         direct = [
             (one.completion, _between(one, other, phase))
@@ -87,9 +78,7 @@ def assert_seeds_repeat(first: Audit, second: Audit) -> None:
         if one.tokens != other.tokens:
             parted += 1
             examples.append(f"{one} gave {one.tokens[:shared]}, then {other.tokens[:shared]}")
-            require(
-                noise[-1] > 0, "A seeded request did not repeat.", f"From identical logprobs, {examples[-1]}."
-            )
+            require(noise[-1] > 0, "A seeded request did not repeat.", f"From identical logprobs, {examples[-1]}.")
 
     evidence.measure("seeded requests that parted", parted)
     require(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,19 @@ PHASES: tuple[Phase, ...] = ("prompt", "decode")
 AVERAGE_LIMIT = 2.0
 REQUEST_LIMIT = 3.0
 POSITION_LIMIT = 4.0
+# Standard errors by which a request's mean stretch may pass the yardstick.
+STRETCH_MARGIN = 6.0
 # An RMS over fewer logprobs than these strays too far by chance, so only the worst position judges them.
 AVERAGE_POSITIONS, AVERAGE_VALUES, REQUEST_VALUES = 8, 100, 20
+
+
+class Measure(NamedTuple):
+    name: str
+    found: str
+    error: float
+    # The yardstick, and the multiple of it that is allowed.
+    scale: float
+    limit: float
 
 
 def require(holds: object, headline: str, *details: str) -> None:
@@ -33,6 +44,23 @@ def require(holds: object, headline: str, *details: str) -> None:
 
 def errors_in(audit: Audit, phase: Phase) -> list[tuple[Completion, Errors]]:
     return [(entry.completion, errors) for entry in audit if (errors := getattr(entry, phase))]
+
+
+def _stretches(rows: Sequence[tuple[Completion, Errors]], phase: Phase, typical: float) -> Iterator[Measure]:
+    """Rounding stretches the logits one way or the other, and a wrong scale always the same way."""
+    for completion, row in rows:
+        if row.engine_stretch is not None and row.noise_stretch is not None and row.counts.sum() >= REQUEST_VALUES:
+            # A token that repeats brings the same rounding again.
+            distinct = len(set(completion.request.prompt[1:] if phase == "prompt" else completion.tokens))
+            scale = max(typical, float(rms(row.noise_stretch)))
+            stretch = abs(float(row.engine_stretch.mean()))
+            yield Measure(
+                "stretch",
+                f"Mean stretch {stretch:.3g} over {completion}",
+                stretch,
+                scale,
+                1 + STRETCH_MARGIN / distinct**0.5,
+            )
 
 
 def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: str) -> list[str]:
@@ -45,31 +73,26 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
         position = index + (1 if phase == "prompt" else len(completion.request.prompt))
         return f"at token {position} of {completion}"
 
-    def request_yardstick(row: Errors) -> float:
-        return max(float(rms(row.noise)), typical)
+    def of_rms(name: str, error: Floats, where: str, scale: float, limit: float) -> Measure:
+        return Measure(name, f"RMS error {error:.3g} {where}", float(error), scale, limit)
 
     measures = []
     if len(errors) >= AVERAGE_POSITIONS and sum(row.counts.sum() for _, row in rows) >= AVERAGE_VALUES:
-        measures.append(
-            ("average", f"over {len(errors)} positions", float(rms(errors)), typical, AVERAGE_LIMIT)
-        )
-    if requests := [
-        ("request", f"over {completion}", float(rms(row.engine)), request_yardstick(row), REQUEST_LIMIT)
+        measures.append(of_rms("average", rms(errors), f"over {len(errors)} positions", typical, AVERAGE_LIMIT))
+    requests = [
+        of_rms("request", rms(row.engine), f"over {completion}", max(float(rms(row.noise)), typical), REQUEST_LIMIT)
         for completion, row in rows
         if row.counts.sum() >= REQUEST_VALUES
-    ]:
-        measures.append(max(requests, key=lambda measure: measure[2] / measure[3]))
+    ]
+    for alike in filter(None, (requests, list(_stretches(rows, phase, typical)))):
+        measures.append(max(alike, key=lambda measure: measure.error / measure.scale / measure.limit))
     completion, row = max(rows, key=lambda row: float(row[1].engine.max()))
-    measures.append(
-        ("position", position_of(completion, row.engine), float(errors.max()), worst, POSITION_LIMIT)
-    )
+    measures.append(of_rms("position", errors.max(), position_of(completion, row.engine), worst, POSITION_LIMIT))
     lines = []
-    for name, where, error, scale, limit in measures:
+    for name, found, error, scale, limit in measures:
         evidence.measure(f"{name} error / limit", error / scale / limit)
         if not error <= scale * limit:
-            lines.append(
-                f"RMS error {error:.3g} {where}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}."
-            )
+            lines.append(f"{found}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}.")
     evidence.measure("RMS error", float(rms(errors)))
     evidence.plot(
         f"{phase} position, request after request",
@@ -107,9 +130,11 @@ def assert_tokens_allowed(audit: Audit) -> None:
         else "The sampler is wrong, or the model is if `parity` fails too."
     )
     raise Nonconformance(
-        f"The engine chose tokens that the request rules out.\n{culprit} {len(wrong)} of {choices} tokens are ruled out.\n"
-        f"Worst: output token {choice.position} of {completion} is {completion.tokens[choice.position]}, whose processed "
-        f"logit lies {choice.gap:.3g} below that of token {choice.best}; rounding explains {choice.doubt:.3g}."
+        f"The engine chose tokens that the request rules out.\n"
+        f"{culprit} {len(wrong)} of {choices} tokens are ruled out.\n"
+        f"Worst: output token {choice.position} of {completion} is {completion.tokens[choice.position]}, "
+        f"whose processed logit lies {choice.gap:.3g} below that of token {choice.best}; "
+        f"rounding explains {choice.doubt:.3g}."
     )
 
 
@@ -130,7 +155,9 @@ def assert_distributed_right(audit: Audit) -> None:
     tallies: dict[str, Tally] = {}
     for entry in audit:
         request = entry.completion.request
-        setting = f"temperature={request.temperature}, top_k={request.top_k}, top_p={request.top_p}, min_p={request.min_p}"
+        setting = (
+            f"temperature={request.temperature}, top_k={request.top_k}, top_p={request.top_p}, min_p={request.min_p}"
+        )
         tallies[setting] = tallies.get(setting, Tally()) + entry.tally
     pooled = tallies["all settings together"] = pooled_tally(audit)
     evidence.measure("draws", pooled.draws)
@@ -149,6 +176,4 @@ def assert_each_distributed_right(audit: Audit) -> None:
 
 def witness_exposes(audit: Audit, mistakes: Iterable[Mistake]) -> None:
     for mistake in mistakes:
-        evidence.witness(
-            f"{mistake.value} would have been seen", any(mistake in entry.exposes for entry in audit)
-        )
+        evidence.witness(f"{mistake.value} would have been seen", any(mistake in entry.exposes for entry in audit))

@@ -30,6 +30,9 @@ class Errors:
     noise: Floats
     # How many logprobs each position has.
     counts: Ints
+    # The part of each error that stretches the logits, as a wrong scale does.
+    engine_stretch: Floats | None = None
+    noise_stretch: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,7 @@ def log_softmax(logits: Floats) -> Floats:
     return logprobs
 
 
-def audit_one(
-    completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]
-) -> Entry:
+def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]) -> Entry:
     request, tokens = completion.request, np.array(completion.tokens)
     prompt = decode = None
     if completion.prompt_logprobs and scores.prompt:
@@ -82,13 +83,10 @@ def audit_one(
         np.maximum.reduce([processed(raw.high + offset) - offset for offset in offsets]),
     )
     wrong = (
-        _wrong_choice(logits, int(at), int(tokens[at]))
-        for at in np.flatnonzero(ruled_out(logits, request, tokens))
+        _wrong_choice(logits, int(at), int(tokens[at])) for at in np.flatnonzero(ruled_out(logits, request, tokens))
     )
     exposes = frozenset(
-        mistake
-        for mistake in mistakes
-        if ruled_out(logits, request, processed(raw.middle, mistake).argmax(1)).any()
+        mistake for mistake in mistakes if ruled_out(logits, request, processed(raw.middle, mistake).argmax(1)).any()
     )
     tally = distribution.tally(logits, request, tokens) if request.temperature else distribution.Tally()
     return Entry(completion, prompt, decode, tuple(wrong), noise, tally, exposes)
@@ -118,16 +116,18 @@ def _errors(reported: Logprobs, score: Score) -> Errors:
     present = reported.ids >= 0
     width = present.shape[1]
     sampled = np.hstack([present, np.ones((len(present), score.exact.shape[1] - width), bool)])
-    engine = rms(reported.values - score.exact[:, :width], present)
-    return Errors(engine, rms(score.rounded - score.exact, sampled), present.sum(axis=1))
+    exact, noise = score.exact[:, :width], score.rounded - score.exact
+    errors = np.where(present, reported.values - exact, 0)
+    centred = np.where(present, exact - exact.mean(axis=1, where=present, keepdims=True), 0)
+    direction = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-6)
+    stretches = ((each * direction).sum(axis=1) for each in (errors, noise[:, :width]))
+    return Errors(rms(errors, present), rms(noise, sampled), present.sum(axis=1), *stretches)
 
 
 def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
     exact, rounded = log_softmax(logits.exact), log_softmax(logits.rounded)
     ids = scored_ids(reported)
-    errors = _errors(
-        reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded)))
-    )
+    errors = _errors(reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded))))
     count = completion.request.logprobs
     if not count or completion.request.logprob_token_ids:
         return errors
@@ -156,9 +156,7 @@ def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats
     logits = Intervals(exact - doubt, exact.copy(), exact + doubt)
     if completion.logprobs and request.logprobs and not request.logprob_token_ids:
         top = _ranked(completion.logprobs, request.logprobs)
-        values = top.values + (np.take_along_axis(exact, top.ids, axis=1) - top.values).mean(
-            axis=1, keepdims=True
-        )
+        values = top.values + (np.take_along_axis(exact, top.ids, axis=1) - top.values).mean(axis=1, keepdims=True)
         for part, slack in (
             (logits.low, -ARITHMETIC_DOUBT),
             (logits.middle, 0),

@@ -30,8 +30,9 @@ def _lapses(mode: Mode, runs: Sequence[Run]) -> list[str]:
                 if not any(_shows(proof, signals) for proof in proofs) and (signals or not draining):
                     without = "".join(f", without {name}" for name in proofs[0].none_of)
                     lapses.append(
-                        f"{'Prefill' if step.prefilling else 'Decode'} step {index} of a batch of {len(run.completions)}"
-                        f", rank {rank}: ran {dict(signals) or 'nothing that a probe knows'}; "
+                        f"{'Prefill' if step.prefilling else 'Decode'} step {index} "
+                        f"of a batch of {len(run.completions)}, rank {rank}: "
+                        f"ran {dict(signals) or 'nothing that a probe knows'}; "
                         f"needs {' or '.join(proofs[0].any_of)}{without}."
                     )
     return lapses
@@ -53,13 +54,13 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
         require(
             _lapses(mode, runs),
             "A declared fallback no longer happens.",
-            f"The declaration is wrong: it says that {fallback.trait} models run in {fallback.to}, yet {mode.name} ran.",
+            f"The declaration is wrong: it says {fallback.trait} models run in {fallback.to}, yet {mode.name} ran.",
         )
         mode = backend.mode(fallback.to)
-    lapses = _lapses(mode, runs)
+    lapses, watched = _lapses(mode, runs), sum(len(step.signals) for step in steps)
     require(
         not lapses,
         "The requested mode did not serve the requests.",
-        f"The engine is wrong: {len(lapses)} of {sum(len(step.signals) for step in steps)} steps did not run in {mode.name}.",
+        f"The engine is wrong: {len(lapses)} of {watched} steps did not run in {mode.name}.",
         *lapses[:2],
     )

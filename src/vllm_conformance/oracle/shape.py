@@ -25,11 +25,7 @@ def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) ->
     count = len(request.logprob_token_ids) or request.logprobs
     fault = _logprobs_fault("output", completion.logprobs, len(tokens), count, vocabulary)
     if not fault and request.logprob_token_ids and completion.logprobs:
-        missing = [
-            token
-            for token in request.logprob_token_ids
-            if not (completion.logprobs.ids == token).any(1).all()
-        ]
+        missing = [token for token in request.logprob_token_ids if not (completion.logprobs.ids == token).any(1).all()]
         fault = f"lacks the logprobs of tokens {missing}" if missing else None
     positions = len(request.prompt) - 1
     return fault or _logprobs_fault(
@@ -63,9 +59,7 @@ def _logprobs_fault(
     sizes = present.sum(axis=1)
     faults = {
         "that are missing or not finite": (present & ~np.isfinite(logprobs.values)).any(axis=1),
-        "for a token outside the vocabulary": ((logprobs.ids < -1) | (logprobs.ids >= vocabulary)).any(
-            axis=1
-        ),
+        "for a token outside the vocabulary": ((logprobs.ids < -1) | (logprobs.ids >= vocabulary)).any(axis=1),
         f"for other than the {count} tokens asked for": (sizes < count) | (sizes > count + 1),
     }
     for fault, where in faults.items():

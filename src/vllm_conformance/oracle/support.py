@@ -52,9 +52,7 @@ def surely_allowed(logits: Intervals, request: Request) -> Mask:
     inside = np.empty_like(sure)
     np.put_along_axis(inside, order, above < (request.top_p - MASS_SLACK) * (above + rest), axis=1)
     # A token that one outside the nucleus may overtake is not sure of its place.
-    allowed: Mask = (
-        sure & inside & (logits.low > np.where(inside, -np.inf, logits.high).max(axis=1, keepdims=True))
-    )
+    allowed: Mask = sure & inside & (logits.low > np.where(inside, -np.inf, logits.high).max(axis=1, keepdims=True))
     return allowed
 
 

@@ -48,9 +48,7 @@ class History(logging.Handler):
             finally:
                 function = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
                 cause = _guards(failures[before:])
-                self.compilations.append(
-                    Compilation(function, cause, type(module).__name__ if module else "")
-                )
+                self.compilations.append(Compilation(function, cause, type(module).__name__ if module else ""))
                 self._modules.append(module)
 
         convert_frame._compile = recording

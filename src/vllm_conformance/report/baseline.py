@@ -26,9 +26,7 @@ class Comparison:
 
 
 def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison:
-    comparison = Comparison(
-        slower=_slower(baseline, reports), build_changes=_build_changes(baseline, reports)
-    )
+    comparison = Comparison(slower=_slower(baseline, reports), build_changes=_build_changes(baseline, reports))
     current = {case["id"]: case for report in reports for case in report.cases}
     earlier = {case["id"]: case["status"] for report in baseline for case in report.cases}
     for case_id, was in earlier.items():

@@ -49,9 +49,7 @@ def missing_shards(reports: Sequence[Report]) -> list[str]:
         line = f"missing shard {', '.join(named)}{f' and {unnamed:,} more' if unnamed else ''}"
         line += f" of the run in {some_of([str(report.directory) for report in run])}"
         for other_total, (other, *_) in incomplete:
-            changes = differences(
-                {**run[0].selection, "shards": total}, {**other.selection, "shards": other_total}
-            )
+            changes = differences({**run[0].selection, "shards": total}, {**other.selection, "shards": other_total})
             if changes:
                 line += f"; {other.directory} belongs to another run ({'; '.join(changes)})"
                 break
@@ -59,17 +57,14 @@ def missing_shards(reports: Sequence[Report]) -> list[str]:
     return lines
 
 
-def shortfalls(
-    reports: Sequence[Report], profile: str, required: Callable[[str], Sequence[str]]
-) -> list[str]:
+def shortfalls(reports: Sequence[Report], profile: str, required: Callable[[str], Sequence[str]]) -> list[str]:
     """What the reports lack of a profile's whole case list, for each backend that they hold."""
     recorded = {case["id"] for report in reports for case in report.cases}
     lines = []
     for backend in sorted({backend_of(case_id) for report in reports for case_id in report.plan}):
         if absent := [case_id for case_id in required(backend) if case_id not in recorded]:
             lines.append(
-                f"{backend}: the {profile} profile requires {counted(len(absent), 'more case')}: "
-                f"{some_of(absent)}"
+                f"{backend}: the {profile} profile requires {counted(len(absent), 'more case')}: {some_of(absent)}"
             )
     if profile == "release":
         # Selectors can widen a smaller profile to the same ids, but not to the same samples.

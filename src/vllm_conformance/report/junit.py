@@ -52,9 +52,7 @@ def _recorded(case: Record) -> Element:
         text = "\n\n".join(part for part in parts if part)
         _outcome(element, "error" if status == "error" else "failure", status, text)
     elif how == "known":
-        _outcome(
-            element, "skipped", "known", f"known {status}: {case.get('reason') or ''}\n{case['message']}"
-        )
+        _outcome(element, "skipped", "known", f"known {status}: {case.get('reason') or ''}\n{case['message']}")
     elif how == "unsupported":
         _outcome(element, "skipped", status, case["message"])
     return element

@@ -30,8 +30,7 @@ def check_vacant(directory: Path | str) -> None:
         for name in (RESULTS, *VIEWS, _LOG_INDEX):
             if (directory / name).exists():
                 raise UsageError(
-                    f"{directory} already holds a report ({name}); "
-                    "name another folder, or pass --overwrite or --resume"
+                    f"{directory} already holds a report ({name}); name another folder, or pass --overwrite or --resume"
                 )
 
 

@@ -82,9 +82,7 @@ def check_shape(record: object) -> None:
         _check_shard(record.get("shard"))
     elif kind == "cell":
         for times in (record.get("steps") or {}).values():
-            if not isinstance(times, dict) or any(
-                type(times.get(name)) not in _NUMBER for name in ("median", "worst")
-            ):
+            if not isinstance(times, dict) or any(type(times.get(name)) not in _NUMBER for name in ("median", "worst")):
                 raise ValueError("the cell record's 'steps' do not hold times")
 
 

@@ -39,14 +39,10 @@ def proves_something(cases: Iterable[Record]) -> bool:
 def defects(report: Report) -> list[str]:
     """What keeps the report from being the whole record of one run, whatever its cases say."""
     if not report.records:
-        return [
-            f"{report.directory}: the report is {'cut short in its first line' if report.torn else 'empty'}"
-        ]
+        return [f"{report.directory}: the report is {'cut short in its first line' if report.torn else 'empty'}"]
     found = []
     if not report.ended:
-        found.append(
-            "the report is cut short: it does not close with an end record (killed, or still running)"
-        )
+        found.append("the report is cut short: it does not close with an end record (killed, or still running)")
     if report.interrupted:
         found.append("the run was interrupted")
     plans = report.of_type("plan")

@@ -17,8 +17,7 @@ def run(paths: list[Path]) -> int:
         print(f"no Python file in {', '.join(map(str, paths))}", file=sys.stderr)
         return 2
     print(
-        f"files scanned: {result.files}, not scanned: {len(result.unreadable)}, "
-        f"findings: {len(result.findings)}",
+        f"files scanned: {result.files}, not scanned: {len(result.unreadable)}, findings: {len(result.findings)}",
         file=sys.stderr,
     )
     if any(not path.exists() for path in paths):

@@ -75,8 +75,7 @@ class Construction:
                 for key, sources in store.assigned.items():
                     values[key] |= self._filled(sources, store.appended.get(key, []))
             self._attributes_cache[cls] = {
-                key.removeprefix("self."): _named(value, key.removeprefix("self."))
-                for key, value in values.items()
+                key.removeprefix("self."): _named(value, key.removeprefix("self.")) for key, value in values.items()
             }
         return self._attributes_cache[cls]
 
@@ -261,9 +260,7 @@ def _read_bindings(function: Function) -> _Bindings:
     arguments = function.node.args
     names = positional_names(arguments)[::-1] + [argument.arg for argument in arguments.kwonlyargs]
     padding = [None] * (len(positional_names(arguments)) - len(arguments.defaults))
-    for name, default in zip(
-        names, [*arguments.defaults[::-1], *padding, *arguments.kw_defaults], strict=True
-    ):
+    for name, default in zip(names, [*arguments.defaults[::-1], *padding, *arguments.kw_defaults], strict=True):
         if default and last_name(default):
             assign(name, default)
     if isinstance(function.node, ast.Lambda):
@@ -284,13 +281,9 @@ def _read_bindings(function: Function) -> _Bindings:
                 bindings.returned.append(_Source(value, function))
             case ast.AugAssign(target=target, value=value):
                 bindings.appended.setdefault(_key(target), []).append(_Source(value, function))
-            case ast.Expr(ast.Call(ast.Name("setattr"), [ast.Name("self"), label, value])) if string_of(
-                label
-            ):
+            case ast.Expr(ast.Call(ast.Name("setattr"), [ast.Name("self"), label, value])) if string_of(label):
                 assign("self." + string_of(label), value)
-            case ast.Expr(ast.Call(ast.Attribute(target, verb), [*_, value] as given)) if (
-                verb in _ADDS_A_CHILD
-            ):
+            case ast.Expr(ast.Call(ast.Attribute(target, verb), [*_, value] as given)) if verb in _ADDS_A_CHILD:
                 if _key(target) == "self":
                     assign("self." + string_of(given[0]), value)
                 else:

@@ -272,9 +272,7 @@ class Frame:
         whole = self._value(node.value)
         if isinstance(node.slice, ast.Slice):
             is_local = [self._value(node.slice.lower), self._value(node.slice.upper)] == [BOUND] * 2
-            return many(on_this_rank(items_of(whole)) if is_local else items_of(whole)) | class_names_in(
-                whole
-            )
+            return many(on_this_rank(items_of(whole)) if is_local else items_of(whole)) | class_names_in(whole)
         key = self._value(node.slice)
         self._judge(node, key | items_of(key), None)
         if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, int):
@@ -310,9 +308,7 @@ class Frame:
             self._iterate(clause.target, clause.iter, node)
             for condition in clause.ifs:
                 self._value(condition)
-        value = (
-            keyed(self._value(node.value)) if isinstance(node, ast.DictComp) else many(self._value(node.elt))
-        )
+        value = keyed(self._value(node.value)) if isinstance(node, ast.DictComp) else many(self._value(node.elt))
         self._variables = outer
         return value
 
@@ -392,9 +388,7 @@ class Frame:
 
     # Tests on a class.
 
-    def _judge_call(
-        self, node: ast.Call, name: str, receiver: Value, callee: Value, arguments: list[Value]
-    ) -> None:
+    def _judge_call(self, node: ast.Call, name: str, receiver: Value, callee: Value, arguments: list[Value]) -> None:
         if name == "isinstance" and len(arguments) == 2:
             self._judge(node, class_of(arguments[0]), node.args[1])
         elif name == "issubclass" and len(arguments) == 2:

@@ -79,8 +79,7 @@ class Index:
 
     def is_wrapped_anywhere(self, cls: AnyClass) -> bool:
         return any(
-            name_of(ancestor) in WRAPPED_ANYWHERE and not is_from_torch(ancestor)
-            for ancestor in self.lineage(cls)
+            name_of(ancestor) in WRAPPED_ANYWHERE and not is_from_torch(ancestor) for ancestor in self.lineage(cls)
         )
 
     def _global(self, module: Module, name: str) -> Symbol:

@@ -57,8 +57,7 @@ class Class:
         return {
             node.name: node
             for node in statements(self.node.body)
-            if isinstance(node, FunctionNode)
-            and not Function(node, self.module).is_decorated("setter", "deleter")
+            if isinstance(node, FunctionNode) and not Function(node, self.module).is_decorated("setter", "deleter")
         }
 
     def method(self, name: str) -> Function:

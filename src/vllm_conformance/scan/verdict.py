@@ -49,9 +49,9 @@ def asks_whether_wrapped(test: ast.expr) -> tuple[str, bool] | None:
                 match node:
                     case ast.Call(ast.Name("getattr"), [ast.Name(name), what, _]) if _names_wrapper(what):
                         return name, isinstance(operator, ast.IsNot | ast.NotEq)
-                    case ast.Call(ast.Name("type"), [ast.Name(name)]) | ast.Attribute(
-                        ast.Name(name), "__class__"
-                    ) if _names_wrapper(right):
+                    case ast.Call(ast.Name("type"), [ast.Name(name)]) | ast.Attribute(ast.Name(name), "__class__") if (
+                        _names_wrapper(right)
+                    ):
                         return name, isinstance(operator, ast.Is | ast.Eq)
     return None
 
@@ -66,11 +66,7 @@ def _may_be_a(subject: Wrappable, cls: Tested, index: Index) -> bool:
         return name not in NEVER_A_LAYER and not (name == PIPELINE_PLACEHOLDER and subject.on_this_rank)
     if isinstance(subject, NormOrEmbedding):
         # Any other class fails to match before wrapping as well.
-        return (
-            cls is None
-            or index.is_wrapped_anywhere(cls)
-            or name_of(cls) in map(name_of, index.lineage(subject.cls))
-        )
+        return cls is None or index.is_wrapped_anywhere(cls) or name_of(cls) in map(name_of, index.lineage(subject.cls))
     return cls is not None and index.is_wrapped_anywhere(cls)
 
 

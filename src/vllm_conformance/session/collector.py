@@ -45,9 +45,7 @@ class Collector:
         others = [item for item in items if not declared_by(getattr(item, "function", None))]
         ours = {case: item for item in items if (case := case_of(item))}
         finished = self._context.finished
-        items[:] = others + [
-            ours[case] for case in self._plan if case in ours and str(case.id) not in finished
-        ]
+        items[:] = others + [ours[case] for case in self._plan if case in ours and str(case.id) not in finished]
 
 
 def _parameter(case: Case) -> object:

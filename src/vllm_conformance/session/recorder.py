@@ -164,9 +164,7 @@ class Recorder:
             session.exitstatus = 0 if judge_run(self._report).holds else 1
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(
-        self, terminalreporter: pytest.TerminalReporter
-    ) -> Generator[None, None, None]:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
         # pytest would print a failed boot once for each of its cases.
         failed = terminalreporter.stats.get("failed", [])
         everything = failed[:]

@@ -115,14 +115,10 @@ class Runner:
         judgement = Judgement()
         if present:  # No entry can excuse a backend that is not there.
             version = stack.build["vllm"]
-            judgement = self._context.known.judge(
-                str(case.id), status, message, version, stack.device, date.today()
-            )
+            judgement = self._context.known.judge(str(case.id), status, message, version, stack.device, date.today())
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
-            f"--{name}={options[name]}"
-            for name in ("explore", "replay")
-            if case.requirement.id.endswith(f".{name}")
+            f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
         ]
         return {
             "type": "case",

@@ -106,9 +106,7 @@ def one_token_prompt_not_cached():
 def one_token_prompt_reads_old_state():
     """A one-token prompt is taken for a decode, and starts from its slot's old recurrent state."""
 
-    @around(
-        "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder._compute_common_metadata"
-    )
+    @around("vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder._compute_common_metadata")
     def _(original, builder, common, **kwargs):
         prefilling = common.is_prefilling & (common.query_start_loc_cpu.diff() > 1)
         return original(builder, common.replace(is_prefilling=prefilling), **kwargs)

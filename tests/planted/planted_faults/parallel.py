@@ -4,9 +4,7 @@ from planted_faults.catalogue import fault
 from planted_faults.patching import RUNNER, after_loading, around
 
 
-@fault(
-    "shared-expert-reduced-twice", "parallel.parity", model="granitemoehybrid-uncached", public_case="49122"
-)
+@fault("shared-expert-reduced-twice", "parallel.parity", model="granitemoehybrid-uncached", public_case="49122")
 def shared_expert_reduced_twice():
     """The shared expert's output is summed over the ranks twice."""
     from vllm.distributed import tensor_model_parallel_all_reduce

@@ -33,9 +33,7 @@ def presence_ignored():
 
     @around_penalties
     def _(original, logits, metadata, outputs):
-        return original(
-            logits, replace(metadata, presence_penalties=metadata.presence_penalties * 0), outputs
-        )
+        return original(logits, replace(metadata, presence_penalties=metadata.presence_penalties * 0), outputs)
 
 
 @fault("fast-sampler-skips-penalties", REPETITION[1], PRESENCE[1], FREQUENCY[1])
@@ -62,9 +60,7 @@ def penalties_crash_in_decode():
 
     @around_penalties
     def _(original, logits, metadata, outputs):
-        return original(
-            logits, replace(metadata, prompt_token_ids=None) if all(outputs) else metadata, outputs
-        )
+        return original(logits, replace(metadata, prompt_token_ids=None) if all(outputs) else metadata, outputs)
 
 
 @fault("repetition-always-divides", *both_forms("sampling.logit-sign"), public_case="tt-metal 33543")
@@ -83,9 +79,7 @@ def repetition_forgets_long_prompts():
 
     @around_penalties
     def _(original, logits, metadata, outputs):
-        return original(
-            logits, replace(metadata, prompt_token_ids=metadata.prompt_token_ids[:, :256]), outputs
-        )
+        return original(logits, replace(metadata, prompt_token_ids=metadata.prompt_token_ids[:, :256]), outputs)
 
 
 @fault("penalty-history-is-a-window", "scheduling.long-decode")

@@ -101,9 +101,7 @@ def lone_row_sampled_greedily():
     @around(f"{SAMPLER}.sample")
     def _(original, sampler, logits, metadata):
         lone = len(logits) == 1
-        return original(
-            sampler, logits, replace(metadata, all_greedy=True, all_random=False) if lone else metadata
-        )
+        return original(sampler, logits, replace(metadata, all_greedy=True, all_random=False) if lone else metadata)
 
 
 @fault("seed-ignored-beside-unseeded", *both_forms("sampling.seeds"), public_case="51226")

@@ -1,0 +1,112 @@
+"""Each built-in recipe can show the faults that it is there for. The reference alone proves it."""
+
+import copy
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from vllm_conformance.engine.spec import LOGPROBS
+from vllm_conformance.models import built_in_models
+from vllm_conformance.oracle.assertions import excess
+from vllm_conformance.oracle.audit import Errors, rms
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from vllm_conformance.child import checkpoints, configs, rounding, weights  # noqa: E402
+from vllm_conformance.child.reference_service import logits_of  # noqa: E402
+
+RECIPES = {name: model.recipe for name, model in built_in_models().items()}
+PROMPT = tuple(np.random.default_rng(0).integers(3, 511, 256).tolist())
+
+
+def built(config):
+    config._attn_implementation = config._experts_implementation = "eager"
+    return checkpoints.build(config, seed=0).eval()
+
+
+@functools.cache
+def model_of(name):
+    return built(configs.build_config(RECIPES[name]))
+
+
+@torch.no_grad()
+def logprobs(model, tokens=PROMPT):
+    return logits_of(model, torch.tensor([tokens]), [PROMPT])[0].log_softmax(-1)
+
+
+@functools.cache
+def exact_and_rounded(name):
+    in_bf16 = rounding.rounded_copy(model_of(name), torch.bfloat16)
+    with rounding.AccumulateInFp32():
+        rounded = logprobs(in_bf16)
+    return logprobs(model_of(name)), rounded
+
+
+def beyond_bound(name, served):
+    """What `parity` would say, in bf16, of an engine that gave these logprobs."""
+    exact, rounded = exact_and_rounded(name)
+    top = served.topk(LOGPROBS).indices
+    sizes = (rms((each - exact).gather(-1, top).numpy()) for each in (served, rounded))
+    errors = Errors(*sizes, counts=np.full(len(top), LOGPROBS))
+    return excess([(SimpleNamespace(request=SimpleNamespace(prompt=PROMPT)), errors)], "prompt", "the noise")
+
+
+def with_value(recipe, key, value):
+    config = copy.deepcopy(dict(recipe.config))
+    table, _, inner = key.partition(".")
+    if inner:
+        value = config.get(table, getattr(configs.build_config(recipe), table)) | {inner: value}
+    return replace(recipe, config=config | {table: value})
+
+
+def test_each_recipe_names_its_mechanism_and_a_parameter():
+    assert [name for name, recipe in RECIPES.items() if not (recipe.covers and recipe.sensitive_to)] == []
+
+
+@pytest.mark.parametrize(("name", "key"), [(name, key) for name in RECIPES for key in RECIPES[name].sensitive_to])
+def test_another_value_moves_the_logprobs_past_the_bound(name, key):
+    recipe = RECIPES[name]
+    changed = built(configs.build_config(with_value(recipe, key, recipe.sensitive_to[key])))
+    changed.load_state_dict(model_of(name).state_dict())
+    assert beyond_bound(name, logprobs(changed))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_outputs_are_varied(name):
+    best = exact_and_rounded(name)[0].argmax(-1)
+    assert len(best.unique()) >= 32
+    assert best.bincount().max() <= len(PROMPT) / 3
+    assert (best == torch.tensor(PROMPT)).float().mean() < 0.1
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_routers_are_far_from_ties(name):
+    model = model_of(name)
+    routers = weights.routers(model)
+    expert_layers = [path for path, _ in model.named_modules() if path.endswith("experts") and "shared" not in path]
+    assert len(routers) == len(expert_layers)
+    scores = []
+    hooks = [
+        model.get_submodule(path.removesuffix(".weight")).register_forward_pre_hook(
+            lambda _, inputs, weight=weight: scores.append(inputs[0].flatten(0, -2) @ weight.T)
+        )
+        for path, weight in routers.items()
+    ]
+    if routers:
+        logprobs(model, tuple(range(model.config.vocab_size)))
+    for hook in hooks:
+        hook.remove()
+    assert len(scores) == len(routers)
+    for each in scores:
+        closest = each.sort().values.diff().min(-1).values
+        assert (closest / each.abs().max(-1).values).min() > 16 * torch.finfo(torch.bfloat16).eps
+
+
+def test_whisper_hears_its_audio():
+    with torch.no_grad():
+        other_audio = logits_of(model_of("whisper"), torch.tensor([PROMPT]), [PROMPT[1:]])[0].log_softmax(-1)
+    assert beyond_bound("whisper", other_audio)
