@@ -1,21 +1,28 @@
-"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do."""
+"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do. See docs/speed.md."""
 
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from vllm_conformance.engine.environment import FORCED
 from vllm_conformance.engine.lab import Lab, Settings
 from vllm_conformance.engine.spec import EngineSpec
+from vllm_conformance.paths import FIXTURES
 from vllm_conformance.plan import plan
 from vllm_conformance.report.reader import read_report
 from vllm_conformance.selection import Selection
 
 MODELS = ("llama", "qwen2", "mistral", "gemma2")
 SUITE = (sys.executable, "-m", "vllm_conformance")
+PYTEST = (sys.executable, "-m", "pytest")
+EAGER = (*SUITE, "run", "--backend=cpu", "--mode=eager", "--overwrite")
 ONE_TEST = """
 import sys, vllm
 if __name__ == "__main__":
@@ -30,6 +37,20 @@ def seconds(*command, env=None):
     return time.monotonic() - began
 
 
+def peak_gibibytes(*command):
+    """Of the command and all its children together."""
+    run, peak = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL), 0
+    while run.poll() is None:
+        try:
+            peak = max(peak, sum(each.memory_info().rss for each in (run, *run.children(recursive=True))))
+        except psutil.NoSuchProcess:
+            continue
+        time.sleep(0.25)
+    if run.returncode:
+        raise subprocess.CalledProcessError(run.returncode, command)
+    return peak / 2**30
+
+
 def tiny_llama():
     case = plan(Selection("smoke", ("cpu",)))[0]
     lab = Lab(Settings(), print)
@@ -39,35 +60,85 @@ def tiny_llama():
         lab.close()
 
 
-def main(scratch):
+def print_breakdown(folder):
+    """Shares of the time that the workers spent, together."""
+    report = read_report(folder)
+    spent = report.of_type("end")[0]["seconds"]
+    total = sum(case["seconds"] for case in report.cases) + spent["shutdown"]
+    compiling = sum(cell["boot_seconds"] for cell in report.cells if "/eager/" not in cell["cell"])
+    engines = {
+        "import of vLLM": spent["import"],
+        "eager boots": spent["boot"] - compiling,
+        "boots that compile": compiling,
+        "engine steps": sum(cell["seconds"]["steps"] for cell in report.cells),
+    }
+    own = total - sum(engines.values())
+    parts = engines | {"reference": spent["reference"], "rest of the suite": own - spent["reference"]}
+    print("  " + ", ".join(f"{name} {part / total:.0%}" for name, part in parts.items()))
+    boots = Counter((cell["cell"], cell["setup"]) for cell in report.cells)
+    crashes = sum(case["status"] == "crash" for case in report.cases)
+    print(f"  The suite's own share: {own / total:.0%}")
+    print(f"  {len(report.cases)} cases in {spent['total']:.0f} s, {crashes} of them crashes")
+    print(f"  {boots.total()} boots of {len(boots)} different engines")
+
+
+def compare_with_baseline(scratch):
     (scratch / "one_test.py").write_text(ONE_TEST)
     environment = os.environ | FORCED | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     one_test = (sys.executable, scratch / "one_test.py", tiny_llama())
-    cells = [*SUITE, "run", "--backend=cpu", "--mode=eager", *(f"--model={model}" for model in MODELS)]
+    cells = (*EAGER, *(f"--model={model}" for model in MODELS), "--report", scratch / "cells")
     # The first of each pair fills the caches.
     baseline = min(seconds(*one_test, env=environment) for _ in range(2))
-    seconds(*cells, "--check=parity.decode", "--report", scratch / "warming")
-    total = seconds(*cells, "--check=parity", "--check=batch", "--check=sampling", "--report", scratch / "report")
-
-    report = read_report(scratch / "report")
-    spent = report.of_type("end")[0]["seconds"]
-    parts = {name: spent[name] for name in ("import", "boot", "reference")}
-    parts["engine steps"] = sum(cell["seconds"]["steps"] for cell in report.cells)
-    parts["the rest"] = total - sum(parts.values())
     print(f"One engine for one test: {baseline:.1f} s")
-    print(f"An eager cell of {len(report.cases) // len(MODELS)} cases: {total / len(MODELS) / baseline:.2f} times that")
-    for name, part in parts.items():
-        print(f"  {name:14}{part / total:5.0%}")
+    seconds(*cells, "--check=parity.decode")
+    for jobs in (1, 2):
+        total = seconds(*cells, f"--jobs={jobs}", "--check=parity", "--check=batch", "--check=sampling")
+        print(f"An eager cell, with --jobs {jobs}: {total / len(MODELS) / baseline:.2f} times that")
+        print_breakdown(scratch / "cells")
+
+
+def time_commands(scratch):
     commands = {
         "--help": (*SUITE, "--help"),
         "list": (*SUITE, "list", "--backend=cpu"),
-        "gate": (*SUITE, "gate", scratch / "report"),
-        "collection": (sys.executable, "-m", "pytest", "-m", "cpu", "--collect-only"),
+        "gate": (*SUITE, "gate", scratch / "cells"),
+        "collection": (*PYTEST, "-m", "cpu", "--collect-only"),
     }
     for name, command in commands.items():
-        print(f"{name}: {seconds(*command):.1f} s")
+        print(f"{name}: {min(seconds(*command) for _ in range(3)):.1f} s")
+    (scratch / "test_unrelated.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
+    with_plugin, without = (
+        min(seconds(*PYTEST, scratch / "test_unrelated.py", *more) for _ in range(5))
+        for more in ((), ("-p", "no:vllm_conformance.plugin"))
+    )
+    print(f"An unrelated pytest run: {with_plugin / without:.2f} times as long with the plugin")
+
+
+def compare_sizes(scratch, few=3, many=30):
+    recipe = (FIXTURES / "models" / "llama.toml").read_text()
+    files = [scratch / f"copy-{number}.toml" for number in range(many)]
+    for file in files:
+        file.write_text(recipe)
+    figures = []
+    for count in (few, many):
+        models = (f"--model={file}" for file in files[:count])
+        memory = peak_gibibytes(*EAGER, *models, "--check=parity.decode", "--report", scratch / "sizes")
+        spent = read_report(scratch / "sizes").of_type("end")[0]["seconds"]
+        figures.append((spent["total"] - spent["import"], memory))
+    longer, larger = (big / small for small, big in zip(*figures, strict=True))
+    print(f"{many} cells against {few}: {longer:.1f} times as long after the import, in {larger:.2f} times the memory")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", nargs="?", type=Path, help="only break this saved report's time down")
+    if report := parser.parse_args().report:
+        print_breakdown(report)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for measure in (compare_with_baseline, time_commands, compare_sizes):
+            measure(Path(scratch))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    main()

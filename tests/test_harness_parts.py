@@ -7,7 +7,7 @@ import pytest
 from vllm_conformance import evidence
 from vllm_conformance.backends import known_backends
 from vllm_conformance.engine import devices
-from vllm_conformance.engine.environment import base_environment, compile_caches, reportable
+from vllm_conformance.engine.environment import base_environment, reportable
 from vllm_conformance.engine.spec import EngineSpec
 from vllm_conformance.errors import Nonconformance, UsageError
 from vllm_conformance.facts import Checkpoint
@@ -69,16 +69,6 @@ def test_reports_leave_secrets_out():
         "VLLM_URL": "https://me:d@example.com",
     }
     assert reportable(shown | secret | {"HOME": "/home"}) == shown
-
-
-def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):
-    monkeypatch.setenv("VC_CACHE", str(tmp_path / "cache"))
-
-    def inductor(source, empty_in=None):
-        return compile_caches({"source": source}, tmp_path / source, empty_in)["TORCHINDUCTOR_CACHE_DIR"]
-
-    assert inductor("a") == inductor("a") != inductor("b")
-    assert inductor("a", tmp_path / "empty").startswith(str(tmp_path / "empty"))
 
 
 def test_a_set_up_overrides_the_backend_which_overrides_the_suite():

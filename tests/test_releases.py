@@ -26,6 +26,7 @@ EXPECTED = {
     "bloom/eager/float32/parity.prompt": {"0.32.0": "fail"},
     "llama/eager/float32/parity.prompt": {"0.32.0": "pass"},
     "granitemoehybrid/eager/bfloat16/parity.tokens": {"0.32.0": "crash"},
+    "jamba/eager/bfloat16/parity.decode": {"0.32.0": "crash"},
 }
 
 

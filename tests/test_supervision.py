@@ -62,6 +62,13 @@ def test_a_failed_boot_blocks_its_cases_and_is_tried_once(tmp_path):
     assert log.read_text().count("non-default args") == 1
 
 
+def test_an_engine_that_can_serve_nothing_is_not_booted_for_each_case(tmp_path):
+    suite("run", "--backend=cpu", "--model=jamba", "--mode=eager", *checks("parity", "sampling"), "--report", tmp_path)
+    assert set(statuses(tmp_path)) == {"crash"}
+    assert all("selective_scan_fwd" in case["message"] for case in cases(tmp_path).values())
+    assert len(records(tmp_path, "cell")) == 2
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, ending):
     pids, report = tmp_path / "pids", tmp_path / "report"

@@ -44,7 +44,7 @@ def inspect_stack() -> Stack:
         "transformers": transformers.__version__,
         "suite": __version__,
         "driver": _drivers(),
-        "source": _source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
+        "source": source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
     }
     return Stack(classes, build, *vllm_api.devices(), model_sources=vllm_api.model_sources())
 
@@ -54,7 +54,7 @@ def _drivers() -> str:
     return ", ".join(f"{name} {file.read_text().strip()}" for name, file in files.items() if file.exists())
 
 
-def _source_digest(packages: set[str]) -> str:
+def source_digest(packages: set[str]) -> str:
     """Tells apart builds that share a version number, such as an editable install before and after a patch."""
     digest = hashlib.sha256()
     for spec in filter(None, map(importlib.util.find_spec, sorted(packages))):

@@ -12,7 +12,7 @@ from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.engine.lab import Lab
 from vllm_conformance.engine.reference import Reference
 from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.errors import Nonconformance, Unsupported
+from vllm_conformance.errors import Crash, EngineFailure, Nonconformance, Timeout, Unsupported
 from vllm_conformance.facts import Compiled, EngineFacts, Layer, WrappingTrial
 from vllm_conformance.models import Model
 from vllm_conformance.requirements import PLAIN
@@ -21,6 +21,9 @@ from vllm_conformance.traffic import Adapter, Request, Run
 Result = TypeVar("Result")
 # vLLM lets a backend serve these designs without chunked prefill and prefix caching.
 OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
+# One step, with no decode, no batch of one and no sampling.
+SIMPLEST_PROMPTS = (Request((3, 4, 5, 6, 7), 1), Request((8, 9, 10), 1))
+SERVES_NOTHING = "failure on the simplest prompts"
 
 
 class Engine:
@@ -57,10 +60,30 @@ class Engine:
         self, requests: Sequence[Request], *, draw: int = 0, watch: bool = False, keep_prefixes: bool = False
     ) -> Run:
         """Serve the requests. `draw` seeds the unseeded ones; `watch` records what ran in each step."""
+        if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
+            raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
+        try:
+            run = self._serve(requests, draw, watch, keep_prefixes)
+        except (Crash, Timeout):
+            self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
+            raise
+        self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
+        return run
+
+    def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
         running = self._lab.running(self._spec, self._setup_arguments)
         run: Run = self._lab.ask(running, "generate", list(requests), draw, watch, keep_prefixes)
         running.time_steps(run)
         return run
+
+    def _failure_on_simplest_prompts(self) -> EngineFailure | None:
+        """An engine that can serve nothing would otherwise cost a boot for each of its cases."""
+        try:
+            self._serve(SIMPLEST_PROMPTS, 0, False, False)
+        except EngineFailure as failure:
+            return failure
+        self._lab.stop()
+        return None
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         """Share work between the cases of this engine, within this run."""
