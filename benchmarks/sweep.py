@@ -3,7 +3,7 @@
 python benchmarks/sweep.py DIR [MODEL_TYPE...]
 
 DIR gets a report for each architecture; one that is there already is kept unless its type is named.
-The table is of all of DIR. Exits 1 if a failure has no cause in sweep-causes.toml.
+The table is of all of DIR. Exits 1 if a failure has no entry in sweep-causes.toml.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ else:
 CAUSES = Path(__file__).with_name("sweep-causes.toml")
 # `dispatch.layers` belongs to the regional mode, but compiles nothing.
 RUNS = {"eager": "parity", "regional": "dispatch.layers"}
-VERDICTS = ("pass", "vLLM fault", "refused", "bad recipe", "unexplained")
+VERDICTS = ("pass", "vLLM fault", "differs by design", "refused", "bad recipe", "unexplained")
 
 
 def shared_types() -> list[str]:
@@ -96,7 +96,8 @@ def judge(folder: Path, causes: list[dict[str, Any]]) -> tuple[str, str]:
     return max(verdicts, key=lambda each: VERDICTS.index(each[0]), default=("pass", ""))
 
 
-def print_table(reports: Path) -> Counter[str]:
+def print_table(reports: Path) -> bool:
+    """True if sweep-causes.toml knows every failure."""
     causes = tomllib.loads(CAUSES.read_text())["cause"]
     groups: dict[tuple[str, str], list[str]] = {}
     for folder in sorted(filter(Path.is_dir, reports.iterdir())):
@@ -107,7 +108,7 @@ def print_table(reports: Path) -> Counter[str]:
         print(f"| {verdict} | {', '.join(types)} | {reason} |")
         counts[verdict] += len(types)
     print(f"\n{counts.total()} architectures: " + ", ".join(f"{counts[each]} {each}" for each in VERDICTS))
-    return counts
+    return {reason for verdict, reason in groups if verdict != "pass"} <= {cause["reason"] for cause in causes}
 
 
 def main() -> int:
@@ -120,7 +121,7 @@ def main() -> int:
         for number, model_type in enumerate(types, 1):
             print(f"{number}/{len(types)} {model_type}", file=sys.stderr, flush=True)
             try_type(model_type, arguments.reports / model_type)
-    return int(print_table(arguments.reports)["unexplained"] > 0)
+    return int(not print_table(arguments.reports))
 
 
 if __name__ == "__main__":

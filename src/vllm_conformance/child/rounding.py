@@ -45,6 +45,10 @@ def rounded_copy(model: Any, dtype: Any) -> Any:
     return rounded
 
 
+def _through_fp8(tensor: Any) -> Any:
+    return tensor.to(torch.float8_e4m3fn).to(tensor.dtype)
+
+
 @contextlib.contextmanager
 def fp8_keys_and_values(model: Any, enabled: bool) -> Iterator[None]:
     """Rounds keys and values to e4m3 at scale 1, as an fp8 KV cache without calibration does."""
@@ -55,8 +59,9 @@ def fp8_keys_and_values(model: Any, enabled: bool) -> Iterator[None]:
     attend = source.eager_attention_forward
 
     def attend_rounded(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        key, value = (tensor.to(torch.float8_e4m3fn).to(tensor.dtype) for tensor in (key, value))
-        return attend(module, query, key, value, *args, **kwargs)
+        # Some GPU kernels round the query too and others do not, so that counts as noise.
+        query = query if query.dtype == torch.float32 else _through_fp8(query)
+        return attend(module, query, _through_fp8(key), _through_fp8(value), *args, **kwargs)
 
     source.eager_attention_forward = attend_rounded
     try:

@@ -44,7 +44,7 @@ INNER_WIDTHS = (
     "o_lora_rank",
     "hidden_size_per_layer_input",
 )
-WINDOWS = ("sliding_window", "sliding_window_size", "attention_chunk_size", "floor_scale")
+WINDOWS = ("sliding_window", "sliding_window_size", "floor_scale")
 LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # Unlike any inner width, so that a matrix's shape tells which side faces the residual stream.
 FREE_WIDTH = 192
@@ -56,6 +56,8 @@ CEILINGS = {
     **dict.fromkeys(CHOSEN_EXPERTS, 2),
     **dict.fromkeys(INNER_WIDTHS, 128),
     **dict.fromkeys(WINDOWS, WINDOW),
+    # vLLM needs whole blocks in a chunk of local attention.
+    "attention_chunk_size": 256,
     # Sums of scores over groups of experts can tie, however far apart the scores are.
     **dict.fromkeys(("n_group", "num_expert_group", "topk_group"), 1),
     # A Mamba chunk must divide the engine's prefill chunk.
@@ -84,6 +86,8 @@ def shrunk(config: Any, defaults: Mapping[str, Any]) -> Any:
     small |= {name: defaults[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if "decoder_start_token_id" in values:
         small |= {"decoder_start_token_id": 1, "suppress_tokens": None, "begin_suppress_tokens": None}
+    if config.model_type == "falcon":  # vLLM knows only its default MLP width.
+        small["ffn_hidden_size"] = None
     if "num_attention_heads_per_layer" in small:
         small["num_attention_heads_per_layer"] = [small["num_attention_heads"]] * small["num_hidden_layers"]
     for name in config.sub_configs.keys() & values.keys():
