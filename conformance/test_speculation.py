@@ -72,6 +72,9 @@ def test_penalties(engine, reference, workloads):
         # The output repeats itself, so drafts are accepted, until one more repeat turns the choice.
         {"presence_penalty": -2.0, "frequency_penalty": 1.0},
     ]
+    if workloads.allows("allowed-token-ids"):
+        # Few tokens take turns, so n-grams recur, and each accepted draft decides the next choice.
+        rows.append({"allowed_token_ids": workloads.tokens(3), "frequency_penalty": 2.0})
     speculate(engine, reference, workloads, rows, [Mistake.NO_PROCESSING])
 
 
