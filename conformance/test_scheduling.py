@@ -255,7 +255,9 @@ def test_recycled_state(engine, reference, workloads):
 )
 def test_fp8_kv_cache(engine, reference, workloads):
     """With an fp8 KV cache, the logprobs MUST match a reference that rounds keys and values the same way."""
-    run = engine.generate([workloads.request(length, 32, **workloads.logprobs()) for length in (1, 20, 120, 230)])
+    # A cache that shrinks its values stretches the logits most after a short prompt.
+    lengths = (*[1] * 12, 20, 120, 230)
+    run = engine.generate([workloads.request(length, 64, **workloads.logprobs()) for length in lengths])
     assert_served_right(reference.audit(run, fp8_kv_cache=True))
 
 
