@@ -193,6 +193,13 @@ def test_disagreement_with_eager_names_the_wrong_party():
         assert_agrees_with_baseline(wrong, right, "compile", "eager")
 
 
+def test_a_mode_agrees_with_an_eager_that_has_the_same_fault():
+    wrong = served(2, disturb(np.s_[:1], 100))
+    with pytest.raises(Nonconformance):
+        assert_logprobs_match(wrong, "decode")
+    assert_agrees_with_baseline(wrong, wrong, "compile", "eager")
+
+
 def test_nothing_to_compare_is_an_error_and_no_pass():
     with pytest.raises(SuiteError):
         assert_served_right([])

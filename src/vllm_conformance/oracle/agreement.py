@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from vllm_conformance import evidence
-from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require
+from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require, within_bound
 from vllm_conformance.oracle.audit import Entry, Errors, rms
 from vllm_conformance.oracle.distribution import COUNT_FALSE_ALARMS, tail_chance
 from vllm_conformance.traffic import Completion, Floats, Logprobs
@@ -54,14 +54,13 @@ def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseli
             for one, other in zip(audit, baseline, strict=True)
             if getattr(one, phase)
         ]
-        lines = excess(against_baseline, phase, f"{baseline_mode}'s error against the reference")
+        wrong = [name for name, rows in ((mode, ours), (baseline_mode, theirs)) if not within_bound(rows, phase)]
+        lines = []
+        if baseline_mode not in wrong:  # A fault's error is no yardstick.
+            lines += excess(against_baseline, phase, f"{baseline_mode}'s error against the reference")
         lines += excess(direct, phase, "the distance that rounding explains")
-        if lines:
-            parties = ((mode, ours), (baseline_mode, theirs))
-            wrong = [name for name, rows in parties if excess(rows, phase, "")]
-            verdict = f"By the reference, the wrong one is {' and '.join(wrong) or 'neither alone'}."
-            excess(direct, phase, "")  # The report plots the last comparison made.
-            require(False, f"The mode's logprobs differ from {baseline_mode}'s.", verdict, *lines)
+        verdict = f"By the reference, the wrong one is {' and '.join(wrong) or 'neither alone'}."
+        require(not lines, f"The mode's logprobs differ from {baseline_mode}'s.", verdict, *lines)
 
 
 def assert_seeds_repeat(first: Audit, second: Audit) -> None:

@@ -63,8 +63,8 @@ def _stretches(rows: Sequence[tuple[Completion, Errors]], phase: Phase, typical:
             )
 
 
-def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: str) -> list[str]:
-    """Each way in which the errors pass the bound."""
+def _measures(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> list[Measure]:
+    """The worst position's comes last."""
     errors, noise = (np.concatenate([getattr(row, part) for _, row in rows]) for part in ("engine", "noise"))
     typical, worst = max(float(rms(noise)), 1e-12), max(float(noise.max()), 1e-12)
 
@@ -87,7 +87,16 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
     for alike in filter(None, (requests, list(_stretches(rows, phase, typical)))):
         measures.append(max(alike, key=lambda measure: measure.error / measure.scale / measure.limit))
     completion, row = max(rows, key=lambda row: float(row[1].engine.max()))
-    measures.append(of_rms("position", errors.max(), position_of(completion, row.engine), worst, POSITION_LIMIT))
+    return [*measures, of_rms("position", errors.max(), position_of(completion, row.engine), worst, POSITION_LIMIT)]
+
+
+def within_bound(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> bool:
+    return all(measure.error <= measure.scale * measure.limit for measure in _measures(rows, phase))
+
+
+def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: str) -> list[str]:
+    """Each way in which the errors pass the bound. The figures go into the report."""
+    errors, measures = np.concatenate([row.engine for _, row in rows]), _measures(rows, phase)
     lines = []
     for name, found, error, scale, limit in measures:
         evidence.measure(f"{name} error / limit", error / scale / limit)
@@ -98,7 +107,7 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
         f"{phase} position, request after request",
         "RMS logprob error",
         errors.tolist(),
-        worst * POSITION_LIMIT,
+        measures[-1].scale * POSITION_LIMIT,
     )
     return lines
 
