@@ -1,5 +1,7 @@
 """A Mamba-1 model boots on the CPU, then crashes on its first prompt for want of a kernel.
 
+With AVX512-BF16 it crashes sooner, on a convolution weight that the CPU backend has packed into two dimensions.
+
 Needs only vLLM and Transformers. Exits 1 when the fault shows.
 """
 
@@ -29,7 +31,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 try:
     [output] = llm.generate({"prompt_token_ids": [3, 4, 5]}, SamplingParams(max_tokens=2))
-except AttributeError as error:
-    print(f"The engine booted, and then raised: {error}")
+except (AttributeError, IndexError) as error:
+    print(f"The engine booted, and then raised {error!r}")
     sys.exit(1)
 print(f"The engine gave {output.outputs[0].token_ids}")
