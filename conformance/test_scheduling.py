@@ -162,23 +162,53 @@ def test_seed_field(engine, reference, workloads):
         witness_churn(run)
 
 
-@requirement("chunked-prefill")
-def test_chunked_prefill(engine, reference, workloads):
-    """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
+def chunk_size(engine):
     engine.require_enabled("chunked-prefill")
     chunk = engine.facts.prefill_chunk
     if chunk + 17 > engine.facts.max_length:
         raise Unsupported(f"The backend's chunk of {chunk} tokens holds the longest prompt of the suite.")
+    return chunk
+
+
+def witness_chunks(run):
+    witness("a prompt took several steps", any(done.steps[0] > done.request.arrives + 1 for done in run.completions))
+
+
+@requirement("chunked-prefill")
+def test_chunked_prefill(engine, reference, workloads):
+    """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
+    chunk = chunk_size(engine)
     lengths = [5, 9, chunk - 1, chunk + 1, min(2 * chunk + 7, engine.facts.max_length - 20), 30]
     settings = workloads.logprobs(prompt=True)
     run = engine.generate(
         [workloads.request(length, 16, arrives=row, **settings) for row, length in enumerate(lengths)]
     )
     assert_served_right(reference.audit(run))
-    witness(
-        "a prompt took several steps",
-        any(done.steps[0] > done.request.arrives + 1 for done in run.completions),
-    )
+    witness_chunks(run)
+    # The sampler also runs on a prompt's earlier chunks, and what it draws there must leave no trace.
+    rows = [
+        {"presence_penalty": -2.0, "frequency_penalty": -1.0},
+        {"repetition_penalty": 1.5},
+        {**HOT, "top_k": 3, "n": 2},
+        {**HOT, "top_p": 0.1, "min_p": 0.3},
+    ]
+    requests = [workloads.request(chunk + 1, 8, **own, **workloads.logprobs(form)) for form in FORMS for own in rows]
+    assert_served_right(reference.audit(engine.generate(requests)))
+
+
+@requirement("chunked-seed", needs=["seeds"])
+def test_chunked_seed(engine, reference, workloads):
+    """A seeded request MUST give the same tokens whether its prompt is computed whole or in chunks."""
+    chunk = chunk_size(engine)
+    settings = {"temperature": 1.0, **workloads.logprobs()}
+    # Each fits a step alone, and none fits beside another.
+    requests = [workloads.request(chunk * 2 // 3, 4, seed=row, **settings) for row in range(24)]
+    whole = [entry for request in requests for entry in reference.audit(engine.generate([request], draw=1))]
+    run = engine.generate(requests, draw=2)
+    audit = reference.audit(run)
+    assert_served_right(audit)
+    assert_seeds_repeat(whole, audit)
+    witness_chunks(run)
 
 
 @requirement("prefix-cache")

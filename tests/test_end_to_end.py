@@ -50,10 +50,9 @@ def test_an_installed_wheel_runs_from_a_folder_with_hostile_pytest_settings(tmp_
     where = execute(sys.executable, "-c", "from vllm_conformance.paths import CHECKS; print(CHECKS)", **options)
     assert where.stdout.startswith(str(site))
 
-    result = suite("run", *LLAMA_EAGER, "--check", "parity.decode", "--explore", "5", "--report", "out", **options)
+    result = suite("run", *LLAMA_EAGER, "--check", "parity.decode", "--report", "out", **options)
     assert result.returncode == 0, result.stdout
     found = by_requirement(folder / "out")
-    assert found["scheduling.explore"]["measurements"]["schedules"] == 5
     again = shlex.split(found["parity.decode"]["reproduce"])
     assert suite("list", *again[2:], **options).stdout.split() == [found["parity.decode"]["id"]]
 

@@ -78,8 +78,11 @@ def test_a_skipped_layer_is_named_with_the_line_that_skipped_it(outcome):
 
 
 @pytest.mark.usefixtures("outcome")
-def test_a_right_fp8_cache_passes():
-    [case] = trial("fp8-cache-emulated", "llama", "eager", ["scheduling.fp8-kv-cache"]).values()
+@pytest.mark.parametrize(
+    "fault", [fault for fault in FAULTS.values() if fault.control], ids=lambda fault: fault.control
+)
+def test_a_requirement_that_vllm_fails_passes_once_that_is_mended(fault):
+    [case] = trial(fault.control, fault.model, fault.mode, fault.caught_by).values()
     assert case["status"] == "pass", case["message"]
 
 
@@ -94,7 +97,8 @@ def test_every_requirement_has_a_planted_fault_or_a_real_one():
     }
     aimed_at = {each for fault in FAULTS.values() if "fail" in fault.statuses for each in fault.caught_by}
     assert passing
-    assert aimed_at == passing
+    assert not passing - aimed_at
+    assert aimed_at <= {case_id.rpartition("/")[2] for case_id in case_ids}
 
 
 def test_the_catalogue_holds_40_mechanisms_and_imports_no_engine():

@@ -50,6 +50,11 @@ def explore(workloads: Workloads, examples: int, check: Callable[[list[Request]]
     except hypothesis.errors.NoSuchExample:
         evidence.measure("schedules", len(verdicts))
         return
+    # The attempts can run out before Hypothesis has dropped the bystanders.
+    budget = len(smallest)
+    for row in reversed(range(len(smallest))):
+        if (fewer := smallest[:row] + smallest[row + 1 :]) and fails(fewer):
+            smallest = fewer
     failure = next(failure for requests, failure in failures if requests == smallest)
     raise type(failure)(
         f"{failure}\nShrunk to {len(smallest)} requests; run them with --replay {write_schedule(smallest)}"

@@ -1,4 +1,4 @@
-"""A vLLM plugin that plants the fault named by PLANTED_FAULT. Importing it needs neither vLLM nor torch."""
+"""A vLLM plugin that plants the faults named by PLANTED_FAULT. Importing it needs neither vLLM nor torch."""
 
 import os
 from importlib import import_module
@@ -25,5 +25,5 @@ for area in AREAS:
 
 
 def plant():
-    if name := os.environ.get("PLANTED_FAULT"):
+    for name in os.environ.get("PLANTED_FAULT", "").split():
         (FAULTS[name].plant if name in FAULTS else HARNESS_PLANTS[name])()

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from planted_faults.catalogue import fault, variant
+from planted_faults.catalogue import fault, harness_plant, variant
 from planted_faults.patching import INPUT_BATCH, RUNNER, after, around, before
 
 # Each field's value in a greedy request that does not set it.
@@ -79,6 +79,30 @@ def generator_stays_with_row():
         original(batch)
         for row in batch.generators.keys() - seeded_rows:
             del batch.generators[row]
+
+
+def hide_generators_of_unfinished_prompts(method):
+    @around(f"{RUNNER}.{method}")
+    def _(original, runner, *args, **kwargs):
+        generators = runner.input_batch.generators
+        hidden = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        try:
+            return original(runner, *args, **kwargs)
+        finally:
+            generators.update(hidden)
+
+
+@harness_plant("chunked-seeds-mended")
+def chunked_seeds_mended():
+    """A prompt's earlier chunks do not draw from its generator, so none needs the rewind that crashes the CPU."""
+    hide_generators_of_unfinished_prompts("_sample")
+    hide_generators_of_unfinished_prompts("_bookkeeping_sync")
+
+
+@fault("chunks-use-up-seeded-noise", "scheduling.chunked-seed", control="chunked-seeds-mended")
+def chunks_use_up_seeded_noise():
+    """A generator is not rewound after the discarded draw for a prompt's earlier chunk."""
+    hide_generators_of_unfinished_prompts("_bookkeeping_sync")
 
 
 @fault("samples-of-n-are-copies", "scheduling.field-n")
