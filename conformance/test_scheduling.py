@@ -297,16 +297,22 @@ def test_fp8_kv_cache(engine, reference, workloads):
     where=lambda scope: scope.mode.name == scope.backend.default_mode != scope.backend.baseline,
 )
 def test_compile_cache(engine, reference, workloads):
-    """A boot MUST be right with a compile cache left by another configuration, and with one left by its own."""
+    """A boot MUST be right with a compile cache left by another configuration, and MUST load what its own has left."""
     requests = [workloads.request(length, 16, **workloads.logprobs()) for length in (1, 9, 140)]
     epsilons = dict.fromkeys(("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"), 1.0)
     other = engine.restarted(hf_overrides=epsilons).generate(requests)
     changed = engine.restarted().generate(requests)
     assert_served_right(reference.audit(changed))
-    measure("graphs traced in the cold boot", engine.facts.ranks[0].traced_at_boot)
+    saved = sum(rank.models_saved for rank in engine.facts.ranks)
     same = engine.restarted().generate(requests)
     assert_served_right(reference.audit(same))
-    measure("graphs traced in the warm boot", engine.facts.ranks[0].traced_at_boot)
+    loaded = sum(rank.models_loaded for rank in engine.facts.ranks)
+    measure("compiled models loaded from the cache", loaded)
+    require(
+        loaded >= saved,
+        "The second boot did not use the compile cache.",
+        f"The engine is wrong: the first boot saved {saved} compiled models, and the second loaded {loaded}.",
+    )
     pairs = zip(other.completions, changed.completions, strict=True)
     witness("the other configuration computes something else", any(a.tokens != b.tokens for a, b in pairs))
 

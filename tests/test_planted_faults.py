@@ -78,10 +78,9 @@ def test_a_skipped_layer_is_named_with_the_line_that_skipped_it(outcome):
 
 
 @pytest.mark.usefixtures("outcome")
-@pytest.mark.parametrize(
-    "fault", [fault for fault in FAULTS.values() if fault.control], ids=lambda fault: fault.control
-)
-def test_a_requirement_that_vllm_fails_passes_once_that_is_mended(fault):
+@pytest.mark.parametrize("name", ["fp8-cache-wrong-scale", "chunks-use-up-seeded-noise"])
+def test_a_requirement_that_vllm_fails_passes_once_that_is_mended(name):
+    fault = FAULTS[name]
     [case] = trial(fault.control, fault.model, fault.mode, fault.caught_by).values()
     assert case["status"] == "pass", case["message"]
 

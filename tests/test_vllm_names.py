@@ -39,6 +39,7 @@ MEMBERS = {
     ("outputs.py", "CompletionOutput"): "index token_ids logprobs finish_reason",
     ("sampling_params.py", "RequestOutputKind"): "DELTA",
     ("platforms/interface.py", "Platform"): "device_name get_device_name is_cpu",
+    ("compilation/counter.py", "CompilationCounter"): "num_aot_artifacts_saved num_aot_artifacts_loaded",
     ("config/model.py", "ModelConfig"): "dtype max_model_len hf_config",
     ("config/cache.py", "CacheConfig"): "block_size enable_prefix_caching",
     ("config/scheduler.py", "SchedulerConfig"): "max_num_seqs max_num_batched_tokens enable_chunked_prefill",

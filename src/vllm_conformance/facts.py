@@ -39,7 +39,9 @@ class Rank:
     # Those of most weights; None where torch cannot see the weights.
     dtype: str | None
     device_type: str | None
-    traced_at_boot: int
+    # Compiled models that the boot wrote to vLLM's cache, and read from it.
+    models_saved: int
+    models_loaded: int
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import vllm
 from vllm import LLM, SamplingParams
+from vllm.compilation.counter import compilation_counter
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
@@ -36,6 +37,10 @@ def version() -> str:
 
 def platform_classes() -> tuple[str, ...]:
     return tuple(f"{cls.__module__}.{cls.__qualname__}" for cls in type(current_platform).__mro__[:-1])
+
+
+def compiled_models_saved_and_loaded() -> tuple[int, int]:
+    return compilation_counter.num_aot_artifacts_saved, compilation_counter.num_aot_artifacts_loaded
 
 
 def devices() -> tuple[str, int]:

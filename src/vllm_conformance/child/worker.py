@@ -51,15 +51,15 @@ class Agent:
     def attach(self, probes: Sequence[str], sees_layers: bool) -> Rank:
         built = (pkgutil.resolve_name(name)(self._worker) for name in probes)
         self._probes = [probe for probe in built if probe.applies()]
-        traced = len(dynamo.HISTORY.compilations)
+        cached = vllm_api.compiled_models_saved_and_loaded()
         if not sees_layers:
-            return Rank(vllm_api.platform_classes(), None, None, traced)
+            return Rank(vllm_api.platform_classes(), None, None, *cached)
         model = self._model()
         self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
         sizes: Counter[tuple[str, str]] = Counter()
         for weight in model.parameters():
             sizes[str(weight.dtype).removeprefix("torch."), weight.device.type] += weight.numel()
-        return Rank(vllm_api.platform_classes(), *max(sizes, key=sizes.__getitem__), traced)
+        return Rank(vllm_api.platform_classes(), *max(sizes, key=sizes.__getitem__), *cached)
 
     def _model(self) -> Any:
         return self._worker.get_model()

@@ -1,7 +1,7 @@
 """Cached keys, metadata and compiled code that are stale or belong elsewhere."""
 
 from planted_faults.catalogue import fault, harness_plant
-from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, ENGINE_ARGS, around, before
+from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, ENGINE_ARGS, after, around, before
 
 
 @fault("replay-reads-stale-lengths", "scheduling.long-decode", public_case="33638")
@@ -36,9 +36,25 @@ def block_hash_ignores_last_token():
         return original(hash_function, parent, tokens[:-1], *args)
 
 
-@fault("compile-cache-ignores-config", "scheduling.compile-cache", mode="compile", public_case="53366")
+@harness_plant("compile-cache-mended")
+def compile_cache_mended():
+    """Inductor's loaded function gets the method that vLLM calls on it, so the CPU can use its compile cache."""
+
+    @after("torch.compiler:load_compiled_function")
+    def _(loaded, *args):
+        loaded._artifacts.compiled_fn.finalize_loading = lambda config: None
+
+
+@fault(
+    "compile-cache-ignores-config",
+    "scheduling.compile-cache",
+    mode="compile",
+    public_case="53366",
+    control="compile-cache-mended",
+)
 def compile_cache_ignores_config():
     """The compile cache's key leaves out the configuration."""
+    compile_cache_mended()
     around("vllm.compilation.caching:aot_compile_hash_factors")(lambda original, config: [])
 
 
