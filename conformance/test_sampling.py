@@ -17,6 +17,7 @@ from vllm_conformance.api import (
     assert_each_distributed_right,
     assert_seeds_repeat,
     assert_served_right,
+    note,
     pooled_tally,
     require,
     requirement,
@@ -107,16 +108,19 @@ def test_penalties_together(engine, reference, workloads, variant):
 
 
 @requirement("logit-sign", variants=FORMS, needs=["allowed-token-ids"])
-def test_logit_sign(engine, reference, workloads, variant):
+def test_logit_sign(case, engine, reference, workloads, variant):
     """A repetition penalty MUST divide a positive logit and multiply a negative one."""
     penalty = 1.5
     prompts = [workloads.tokens(24) for _ in range(8 * workloads.scale)]
+    # A trained model's logits can all have one sign, or barely cross zero.
+    clear_of_zero = 0.0 if case.model.recipe else 2.0
     requests, mistakes = [], set()
     for prompt, logits in zip(prompts, reference.next_logits(prompts), strict=True):
         fresh = np.setdiff1d(np.arange(len(logits)), prompt)
         for seen in (min(prompt, key=logits.__getitem__), max(prompt, key=logits.__getitem__)):
             negative = logits[seen] < 0
-            mistakes.add(Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES)
+            if abs(logits[seen]) >= clear_of_zero:
+                mistakes.add(Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES)
             # Duels against unpenalised tokens that lie either side of where the penalty puts this one.
             for factor in (0.8, 0.92, 1.08, 1.2):
                 aim = factor * logits[seen] * (penalty if negative else 1 / penalty)
@@ -127,6 +131,9 @@ def test_logit_sign(engine, reference, workloads, variant):
                     **workloads.logprobs(variant),
                 }
                 requests.append(Request(prompt, 1, **settings))
+    witness("a penalised logit lay clear of zero", mistakes)
+    if len(mistakes) == 1:
+        note("this model's logits show one sign only")
     assert_penalised(engine, reference, requests, *mistakes)
 
 
