@@ -36,6 +36,10 @@ class Measure(NamedTuple):
     scale: float
     limit: float
 
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.scale * self.limit
+
 
 def require(holds: object, headline: str, *details: str) -> None:
     if not holds:
@@ -91,16 +95,17 @@ def _measures(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> list[M
 
 
 def within_bound(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> bool:
-    return all(measure.error <= measure.scale * measure.limit for measure in _measures(rows, phase))
+    return all(measure.holds for measure in _measures(rows, phase))
 
 
 def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: str) -> list[str]:
     """Each way in which the errors pass the bound. The figures go into the report."""
     errors, measures = np.concatenate([row.engine for _, row in rows]), _measures(rows, phase)
     lines = []
-    for name, found, error, scale, limit in measures:
+    for measure in measures:
+        name, found, error, scale, limit = measure
         evidence.measure(f"{name} error / limit", error / scale / limit)
-        if not error <= scale * limit:
+        if not measure.holds:
             lines.append(f"{found}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}.")
     evidence.measure("RMS error", float(rms(errors)))
     evidence.plot(
