@@ -96,8 +96,8 @@ def test_every_requirement_has_a_planted_fault_or_a_real_one():
     }
     aimed_at = {each for fault in FAULTS.values() if "fail" in fault.statuses for each in fault.caught_by}
     assert passing
-    assert not passing - aimed_at
-    assert aimed_at <= {case_id.rpartition("/")[2] for case_id in case_ids}
+    mended = {each for fault in FAULTS.values() if fault.control for each in fault.caught_by}
+    assert aimed_at == passing | mended
 
 
 def test_the_catalogue_holds_40_mechanisms_and_imports_no_engine():

@@ -65,7 +65,8 @@ def test_a_failed_boot_blocks_its_cases_and_is_tried_once(tmp_path):
 def test_an_engine_that_can_serve_nothing_is_not_booted_for_each_case(tmp_path):
     suite("run", "--backend=cpu", "--model=jamba", "--mode=eager", *checks("parity", "sampling"), "--report", tmp_path)
     assert set(statuses(tmp_path)) == {"crash"}
-    assert all("mamba_mixer.py" in case["message"] for case in cases(tmp_path).values())
+    causes = ("selective_scan_fwd", "self.conv1d.weight.size(2)")  # Without AVX512-BF16, and with it.
+    assert any(all(cause in case["message"] for case in cases(tmp_path).values()) for cause in causes)
     assert len(records(tmp_path, "cell")) == 2
 
 
