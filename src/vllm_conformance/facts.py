@@ -31,6 +31,8 @@ class Checkpoint:
     window: int | None
     layer_types: tuple[str, ...]
     traits: frozenset[str]
+    # Differs whenever the reference could score otherwise: by the files, the code or the CPU.
+    scorer: str = ""
 
 
 @dataclass(frozen=True)

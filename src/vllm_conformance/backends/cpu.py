@@ -31,8 +31,11 @@ CPU = Backend(
         head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576),
         lacks={} if _has_avx512() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
     ),
-    # Ranks and workers share the host's cores, so none may claim some for itself.
-    env={"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    env={
+        # Ranks and workers share the host's cores, so none may claim some for itself.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VC_REUSE_GRAPHS": "1",
+    },
     device_type="cpu",
     forkable=True,
     setup_hint="Install a CPU build of vLLM; in a checkout, `tox -e smoke` does.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -11,15 +12,21 @@ from typing import Any
 from vllm_conformance.errors import Crash, Outcome, SuiteError, UsageError
 from vllm_conformance.paths import PACKAGE
 
+# Each beat wakes the pytest process, which would cost a tiny model a twentieth of its step.
+BEAT_SECONDS = 0.1
+
 
 class Service:
     """Its public methods are what the pytest process may ask."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self._last_beat = 0.0
 
     def beat(self) -> None:
-        self.connection.send(("beat", None))
+        if time.monotonic() - self._last_beat > BEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            self.connection.send(("beat", None))
 
     def close(self) -> None:
         """Called when the pytest process has hung up."""

@@ -14,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from vllm_conformance.child import inductor_startup
 from vllm_conformance.child.conversation import Service
 from vllm_conformance.facts import Stack
 
@@ -28,6 +29,9 @@ class Launcher(Service):
         from vllm_conformance.child.stack import inspect_stack
 
         return inspect_stack()
+
+    def probe_toolchain(self, cache: str) -> None:
+        inductor_startup.probe_toolchain(cache)
 
     def fork(self, service: str, environment: dict[str, str], log: str) -> int:
         with socket.socket(fileno=os.dup(self.connection.fileno())) as channel:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import importlib.util
 import traceback
 from importlib import metadata
 from pathlib import Path
 
 from vllm_conformance import __version__
 from vllm_conformance.backends import backend_for
+from vllm_conformance.digests import source_digest
 from vllm_conformance.facts import Stack
 
 PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
@@ -52,14 +51,3 @@ def inspect_stack() -> Stack:
 def _drivers() -> str:
     files = {name: Path("/sys/module", name, "version") for name in DRIVER_VERSIONS}
     return ", ".join(f"{name} {file.read_text().strip()}" for name, file in files.items() if file.exists())
-
-
-def source_digest(packages: set[str]) -> str:
-    """Tells apart builds that share a version number, such as an editable install before and after a patch."""
-    digest = hashlib.sha256()
-    for spec in filter(None, map(importlib.util.find_spec, sorted(packages))):
-        folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
-        files = [file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".so")]
-        for file in sorted(filter(Path.is_file, files)) or [Path(str(spec.origin))]:
-            digest.update(file.name.encode() + file.read_bytes())
-    return digest.hexdigest()[:16]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cProfile
+import os
 import pkgutil
 import traceback
 from collections import Counter
@@ -13,16 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_conformance.child import regions, vllm_api
+from vllm_conformance.child import inductor_startup, regions, vllm_api
 from vllm_conformance.child.conversation import describe
 from vllm_conformance.child.wrapping_trial import Trial
 from vllm_conformance.errors import SuiteError
 from vllm_conformance.facts import Compiled, Layer, Rank, WrappingTrial
 from vllm_conformance.probes import Calls, Probe, dynamo
 
-# vLLM imports this module before it loads the model, so both take effect for the boot too.
+# vLLM imports this module before it loads the model, so these take effect for the boot too.
 dynamo.HISTORY.start()
 vllm_api.keep_inductor_cache()
+if os.environ.get("VC_REUSE_GRAPHS") == "1":
+    inductor_startup.key_graphs_by_content()
 
 
 class ConformanceExtension:

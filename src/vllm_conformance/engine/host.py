@@ -23,6 +23,7 @@ class Host:
         self._bare: Launcher | None = None
         self._importer: Launcher | None = None
         self._stack: Stack | None = None
+        self._toolchain_probed = False
         # Left by an earlier run on a shared host, with its imports done.
         self.idle_reference: Child | None = None
 
@@ -62,6 +63,11 @@ class Host:
     def launcher_for(self, backend: Backend, mode_environment: Mapping[str, str]) -> Launcher:
         # A mode's switches may be read when vLLM is imported.
         return self._importer if self._importer and backend.forkable and not mode_environment else self.bare()
+
+    def probe_toolchain(self, launcher: Launcher, cache: str, deadline: float, waiting: Callable[[], None]) -> None:
+        if launcher is self._importer and not self._toolchain_probed:
+            self._toolchain_probed = True
+            launcher.ask("probe_toolchain", cache, deadline=deadline, waiting=waiting)
 
     def close(self) -> None:
         if self is Host._shared:

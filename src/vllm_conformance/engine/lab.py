@@ -18,9 +18,11 @@ from vllm_conformance.engine.host import Host, absence
 from vllm_conformance.engine.progress import Progress
 from vllm_conformance.engine.reference import Reference, ReferenceProcess
 from vllm_conformance.engine.running import Running
+from vllm_conformance.engine.score_cache import ScoreCache
 from vllm_conformance.engine.spec import EngineSpec
 from vllm_conformance.errors import Blocked, EngineFailure, SuiteError, Unsupported
 from vllm_conformance.facts import EngineFacts, Stack
+from vllm_conformance.paths import cache_root
 
 SERVICE = "vllm_conformance.child.engine_service:EngineService"
 SetupArguments = Callable[[], Mapping[str, Any]]
@@ -46,6 +48,7 @@ class Lab:
         self._references = ReferenceProcess(
             self._host, self.environment, self.progress, settings.seed, settings.trust_remote_code
         )
+        self._scores = ScoreCache(None if settings.empty_caches else cache_root() / "scores")
         self._running: Running | None = None
         self._records: list[dict[str, Any]] = []
         # What is known of the engines of the model in hand, by engine name.
@@ -65,7 +68,7 @@ class Lab:
             raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
 
     def reference(self, spec: EngineSpec) -> Reference:
-        return Reference(self._references, spec.model, spec.dtype, self._scratch)
+        return Reference(self._references, spec.model, spec.dtype, self._scratch, self._scores)
 
     def facts(self, spec: EngineSpec, of_setup: SetupArguments) -> EngineFacts:
         if spec.name not in self._facts:
@@ -110,12 +113,18 @@ class Lab:
             )
             environment = defaults | self.environment | switches | FORCED
             environment |= compile_caches(stack.build, vllm_root, self._scratch if self.settings.empty_caches else None)
+            if spec.setup.keeps_compile_cache or self.settings.empty_caches:
+                environment["VC_REUSE_GRAPHS"] = "0"
+            launcher = self._host.launcher_for(backend, mode.env)
+            with self.progress.during("import", "trying the C++ compiler") as waiting:
+                cache = environment["TORCHINDUCTOR_CACHE_DIR"]
+                self._host.probe_toolchain(launcher, cache, self.settings.boot_timeout, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = arguments.get("tensor_parallel_size", 1)
                 environment |= resources.enter_context(
                     devices.claim(backend, stack.device_count, ranks, environment, waiting)
                 )
-            child = self._host.launcher_for(backend, mode.env).fork(SERVICE, environment, own / "engine.log")
+            child = launcher.fork(SERVICE, environment, own / "engine.log")
             return Running(spec, child, resources.pop_all(), ranks)
 
     def ask(self, running: Running, method: str, *args: Any) -> Any:
@@ -153,6 +162,7 @@ class Lab:
         with contextlib.suppress(SuiteError):
             self.stop(gently=False)
         self._references.release()
+        self._scores.trim()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()
 

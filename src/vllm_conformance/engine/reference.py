@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_conformance.engine.host import Host
 from vllm_conformance.engine.processes import Child
 from vllm_conformance.engine.progress import Progress
+from vllm_conformance.engine.score_cache import ScoreCache, Scored
 from vllm_conformance.errors import EngineFailure, SuiteError, UsageError
 from vllm_conformance.facts import Checkpoint
 from vllm_conformance.models import Model
@@ -97,8 +98,11 @@ class ReferenceProcess:
 
 
 class Reference:
-    def __init__(self, process: ReferenceProcess, model: Model, dtype: str, scratch: Path) -> None:
+    def __init__(
+        self, process: ReferenceProcess, model: Model, dtype: str, scratch: Path, cache: ScoreCache | None = None
+    ) -> None:
         self._process, self._model, self._dtype, self._scratch = process, model, dtype, scratch
+        self._cache = cache or ScoreCache(None)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -110,12 +114,24 @@ class Reference:
         for completion in run.completions:
             fault = malformation(completion, checkpoint.vocabulary, checkpoint.eos)
             require(not fault, "The engine's output is malformed.", f"The engine is wrong: {completion} {fault}.")
-        scores = self._scores([_passage(completion) for completion in run.completions], fp8_kv_cache)
-        pairs = zip(run.completions, scores, strict=True)
-        return [audit_one(completion, score, checkpoint.eos, mistakes) for completion, score in pairs]
+
+        def judge() -> list[dict[str, Any]]:
+            scores = self._scores([_passage(completion) for completion in run.completions], fp8_kv_cache)
+            pairs = zip(run.completions, scores, strict=True)
+            entries = (audit_one(completion, score, checkpoint.eos, mistakes) for completion, score in pairs)
+            # The engine's output is not kept: it is in the key, so it must come again bit for bit.
+            return [{name: part for name, part in vars(entry).items() if name != "completion"} for entry in entries]
+
+        inputs = ("audit", run.completions, sorted(mistake.name for mistake in mistakes), fp8_kv_cache)
+        judged = zip(run.completions, self._cached(inputs, judge), strict=True)
+        return [Entry(completion, **parts) for completion, parts in judged]
 
     def next_logits(self, prompts: Sequence[tuple[int, ...]]) -> list[Floats]:
-        return [score.output.exact[0] for score in self._scores([Passage(prompt, (0,)) for prompt in prompts])]
+        passages = [Passage(prompt, (0,)) for prompt in prompts]
+        return self._cached(("next", prompts), lambda: [score.output.exact[0] for score in self._scores(passages)])
+
+    def _cached(self, inputs: object, score: Callable[[], Scored]) -> Scored:
+        return self._cache.get((self.checkpoint.scorer, self._dtype, inputs), score)
 
     def adapter(self, name: str, id: int, seed: int, path: str | None = None) -> Adapter:
         """Write a LoRA adapter, into a new folder unless `path` is given."""
