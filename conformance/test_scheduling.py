@@ -170,10 +170,6 @@ def chunk_size(engine):
     return chunk
 
 
-def witness_chunks(run):
-    witness("a prompt took several steps", any(done.steps[0] > done.request.arrives + 1 for done in run.completions))
-
-
 @requirement("chunked-prefill")
 def test_chunked_prefill(engine, reference, workloads):
     """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
@@ -184,7 +180,7 @@ def test_chunked_prefill(engine, reference, workloads):
         [workloads.request(length, 16, arrives=row, **settings) for row, length in enumerate(lengths)]
     )
     assert_served_right(reference.audit(run))
-    witness_chunks(run)
+    witness("a prompt took several steps", any(done.steps[0] > done.request.arrives + 1 for done in run.completions))
     # The sampler also runs on a prompt's earlier chunks, and what it draws there must leave no trace.
     rows = [
         {"presence_penalty": -2.0, "frequency_penalty": -1.0},
@@ -208,7 +204,8 @@ def test_chunked_seed(engine, reference, workloads):
     audit = reference.audit(run)
     assert_served_right(audit)
     assert_seeds_repeat(whole, audit)
-    witness_chunks(run)
+    first_steps = {done.steps[0] for done in run.completions}
+    witness("two prompts ended in one step, so one of them was split", len(first_steps) < len(requests))
 
 
 @requirement("prefix-cache")

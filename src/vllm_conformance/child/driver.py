@@ -89,7 +89,6 @@ def drive(engine: Engine, requests: Sequence[Request], watch: bool, beat: Callab
     waiting = sorted(everyone, key=lambda name: everyone[name].request.arrives)
     live: dict[str, _Progress] = {}
     steps: list[Step] = []
-    before = engine.counters()
     idle = 0
     while waiting or live:
         due = len(steps) if live else max(len(steps), everyone[waiting[0]].request.arrives)
@@ -126,5 +125,4 @@ def drive(engine: Engine, requests: Sequence[Request], watch: bool, beat: Callab
         beat()
 
     completions = tuple(done for progress in everyone.values() for done in progress.completions())
-    moved = {name: value - before.get(name, 0) for name, value in engine.counters().items()}
-    return Run(completions, tuple(steps), moved)
+    return Run(completions, tuple(steps), engine.counted_since_asked())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
@@ -11,12 +12,24 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from vllm_conformance.child import inductor_startup
 from vllm_conformance.child.conversation import Service
 from vllm_conformance.facts import Stack
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules live as long as the process, and searching them for garbage is a fifth of importing vLLM."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Launcher(Service):
@@ -28,7 +41,8 @@ class Launcher(Service):
     def inspect(self) -> Stack:
         from vllm_conformance.child.stack import inspect_stack
 
-        return inspect_stack()
+        with _importing():
+            return inspect_stack()
 
     def probe_toolchain(self, cache: str) -> None:
         inductor_startup.probe_toolchain(cache)
@@ -57,7 +71,9 @@ class Launcher(Service):
             for name in self._started_with.keys() - environment.keys():
                 os.environ.pop(name, None)
             os.environ.update(environment.items() - self._started_with.items())
-            pkgutil.resolve_name(service)(Connection(descriptor)).serve()
+            with _importing():
+                service_class = pkgutil.resolve_name(service)
+            service_class(Connection(descriptor)).serve()
             status = 0
         except BaseException:
             traceback.print_exc()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import os
 import platform
@@ -27,6 +26,9 @@ PRELOADED = (
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.layers.quantization.online.base",
+    "torch.distributed.tensor.experimental",
+    "sympy.physics.units",
 )
 NOT_SAMPLING_PARAMS = ("adapter", "arrives", "abort_after")
 
@@ -67,7 +69,6 @@ def preload() -> None:
     # vLLM inspects each new architecture in a subprocess so as not to touch a device. A fork touches none.
     registry = importlib.import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda inspect: inspect()  # type: ignore[attr-defined]
-    gc.freeze()
 
 
 def keep_inductor_cache() -> None:
@@ -90,6 +91,7 @@ class Engine:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._llm = LLM(**arguments)
         self._engine = self._llm.llm_engine
+        self._counted = self.counters()
 
     def on_ranks(self, method: str, *args: Any) -> list[Any]:
         return list(self._llm.collective_rpc("conformance_call", args=(method, *args)))
@@ -136,6 +138,10 @@ class Engine:
     def counters(self) -> dict[str, float]:
         metrics = self._llm.get_metrics()
         return {metric.name: metric.value for metric in metrics if type(metric).__name__ == "Counter"}
+
+    def counted_since_asked(self) -> dict[str, float]:
+        before, self._counted = self._counted, self.counters()
+        return {name: value - before.get(name, 0) for name, value in self._counted.items()}
 
     def remove_adapter(self, adapter_id: int) -> None:
         self._engine.remove_lora(adapter_id)
