@@ -181,8 +181,10 @@ def test_a_draft_covers_exactly_the_unexpected_failures(load, tmp_path, capsys, 
 
 
 def test_a_draft_groups_by_signature_and_says_what_it_left_out(load, tmp_path, capsys):
-    cases = [case(LLAMA, "fail"), case(MISTRAL, "fail"), case(LLAMA_BATCH, "error")]
+    explored = "cpu/llama/eager/bfloat16/scheduling.explore"
+    cases = [case(LLAMA, "fail"), case(MISTRAL, "fail"), case(LLAMA_BATCH, "error"), case(explored, "crash")]
     draft([write_report(tmp_path / "report", cases)])
     text = capsys.readouterr().out
     assert [each.signature for each in load(text).entries] == ["logprobs differ from the reference"]
     assert f'# Left out: "{LLAMA_BATCH}"' in text
+    assert f'# Left out: "{explored}" is in no profile' in text

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 
 CORE_FAMILIES = ("parity", "dispatch", "batch", "sampling", "recompile", "mode")
 FEATURE_FAMILIES = ("scheduling", "lora", "speculation", "parallel")
+# Requirements that only an option plans.
+OPTIONAL = ("scheduling.explore", "scheduling.replay")
 FAMILIES = CORE_FAMILIES + FEATURE_FAMILIES
 PROFILES = ("smoke", "standard", "release")
 

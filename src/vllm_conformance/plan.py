@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_conformance.backends import Backend, Mode, known_backends
-from vllm_conformance.cases import FEATURE_FAMILIES, CaseId
+from vllm_conformance.cases import FEATURE_FAMILIES, OPTIONAL, CaseId
 from vllm_conformance.errors import UsageError
 from vllm_conformance.models import Model, built_in_models, hub_model
 from vllm_conformance.requirements import PLAIN, Requirement, Scope, all_requirements
@@ -16,7 +16,6 @@ from vllm_conformance.selection import Selection
 
 # vLLM refuses these in float16, on every backend.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
-OPTIONAL = ("scheduling.explore", "scheduling.replay")
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
+from vllm_conformance.cases import OPTIONAL
 from vllm_conformance.report.reader import Report, backend_of
 from vllm_conformance.report.records import FAILURES, standing
 from vllm_conformance.report.text import first_line, printable
@@ -20,10 +21,10 @@ def draft(reports: Sequence[Report]) -> str:
     left_out = []
     for case in (case for report in reports for case in report.cases if standing(case) == "unexpected"):
         signature = first_line(printable(case["message"]))
-        if case["status"] in FAILURES and signature:
+        if case["status"] in FAILURES and signature and not case["id"].endswith(OPTIONAL):
             groups[backend_of(case["id"]), case["status"], signature].add(case["id"])
         else:
-            left_out.append(f"# Left out: {_quoted(case['id'])} {_why_left_out(case['status'])}")
+            left_out.append(f"# Left out: {_quoted(case['id'])} {_why_left_out(case['id'], case['status'])}")
 
     blocks = [_entry(status, signature, sorted(ids)) for (_, status, signature), ids in sorted(groups.items())]
     if left_out:
@@ -45,7 +46,9 @@ def _entry(status: str, signature: str, ids: list[str]) -> str:
     )
 
 
-def _why_left_out(status: str) -> str:
+def _why_left_out(case_id: str, status: str) -> str:
+    if status in FAILURES and case_id.endswith(OPTIONAL):
+        return "is in no profile, so no entry can name it."
     if status == "error":
         return "is the suite's own error, which no entry covers."
     if status in FAILURES:
