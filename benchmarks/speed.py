@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import psutil
 from vllm_conformance.engine.environment import FORCED
 from vllm_conformance.engine.lab import Lab, Settings
 from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.paths import FIXTURES
+from vllm_conformance.paths import FIXTURES, cache_root
 from vllm_conformance.plan import plan
 from vllm_conformance.report.reader import read_report
 from vllm_conformance.selection import Selection
@@ -80,6 +81,9 @@ def print_breakdown(folder):
     print(f"  The suite's own share: {own / total:.0%}")
     print(f"  {len(report.cases)} cases in {spent['total']:.0f} s, {crashes} of them crashes")
     print(f"  {boots.total()} boots of {len(boots)} different engines")
+    for (cell, setup), count in sorted(boots.items()):
+        if count > 1:
+            print(f"    {count} of {cell}, {setup}")
 
 
 def compare_with_baseline(scratch):
@@ -92,9 +96,17 @@ def compare_with_baseline(scratch):
     print(f"One engine for one test: {baseline:.1f} s")
     seconds(*cells, "--check=parity.decode")
     for jobs in (1, 2):
-        total = seconds(*cells, f"--jobs={jobs}", "--check=parity", "--check=batch", "--check=sampling")
-        print(f"An eager cell, with --jobs {jobs}: {total / len(MODELS) / baseline:.2f} times that")
-        print_breakdown(scratch / "cells")
+        shutil.rmtree(cache_root() / "scores")
+        for scores in ("scored anew", "warm"):
+            total = seconds(*cells, f"--jobs={jobs}", "--check=parity", "--check=batch", "--check=sampling")
+            print(f"An eager cell, with --jobs {jobs}, {scores}: {total / len(MODELS) / baseline:.2f} times that")
+            print_breakdown(scratch / "cells")
+
+
+def time_smoke(scratch):
+    environment = os.environ | {"VC_CACHE": str(scratch / "smoke")}
+    for caches in ("cold", "warm"):
+        print(f"Smoke, {caches}: {seconds(*PYTEST, '-m', 'cpu', '--vc-profile=smoke', env=environment):.0f} s")
 
 
 def time_commands(scratch):
@@ -116,12 +128,13 @@ def time_commands(scratch):
 
 def compare_sizes(scratch, few=3, many=30):
     recipe = (FIXTURES / "models" / "llama.toml").read_text()
-    files = [scratch / f"copy-{number}.toml" for number in range(many)]
-    for file in files:
-        file.write_text(recipe)
+    files = [scratch / f"copy-{number}.toml" for number in range(few + many)]
+    # No two are alike, so each cell writes its checkpoint and is scored.
+    for number, file in enumerate(files, 1):
+        file.write_text(recipe.replace("2000.0", str(2000.0 + number)))
     figures = []
-    for count in (few, many):
-        models = (f"--model={file}" for file in files[:count])
+    for group in (files[:few], files[few:]):
+        models = (f"--model={file}" for file in group)
         memory = peak_gibibytes(*EAGER, *models, "--check=parity.decode", "--report", scratch / "sizes")
         spent = read_report(scratch / "sizes").of_type("end")[0]["seconds"]
         figures.append((spent["total"] - spent["import"], memory))
@@ -136,7 +149,9 @@ def main():
         print_breakdown(report)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        for measure in (compare_with_baseline, time_commands, compare_sizes):
+        os.environ["VC_CACHE"] = str(Path(scratch, "cache"))
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Bytecode is one of the warm caches.
+        for measure in (compare_with_baseline, time_smoke, time_commands, compare_sizes):
             measure(Path(scratch))
 
 
