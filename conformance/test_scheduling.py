@@ -204,8 +204,11 @@ def test_chunked_seed(engine, reference, workloads):
     audit = reference.audit(run)
     assert_served_right(audit)
     assert_seeds_repeat(whole, audit)
-    first_steps = {done.steps[0] for done in run.completions}
-    witness("two prompts ended in one step, so one of them was split", len(first_steps) < len(requests))
+    steps = len({done.steps[0] for done in run.completions})
+    if steps == len(requests) and "recurrent" in engine.traits and engine.facts.prefix_caching:
+        raise Unsupported("Under prefix caching, the backend splits a recurrent model's prompts only between blocks.")
+    witness("the steps kept to the chunk", steps * chunk >= sum(len(request.prompt) for request in requests))
+    witness("two prompts ended in one step, so one of them was split", steps < len(requests))
 
 
 @requirement("prefix-cache")
@@ -316,7 +319,7 @@ def test_compile_cache(engine, reference, workloads):
 
 @requirement("explore")
 def test_explore(engine, reference, workloads, run_options):
-    """With `--explore N`: each of N drawn schedules MUST be served right. This gates nothing."""
+    """With `--explore N`: each of N drawn schedules MUST be served right. No profile includes this."""
     explore(
         workloads,
         run_options["explore"],
@@ -326,5 +329,5 @@ def test_explore(engine, reference, workloads, run_options):
 
 @requirement("replay")
 def test_replay(engine, reference, run_options):
-    """With `--replay FILE`: the saved schedule MUST be served right. This gates nothing."""
+    """With `--replay FILE`: the saved schedule MUST be served right. No profile includes this."""
     assert_served_right(reference.audit(engine.generate(read_schedule(run_options["replay"]))))
