@@ -1,21 +1,28 @@
 """No cache outlives a change in vLLM, a plugin or a recipe, and none hides a late compile."""
 
+import importlib
+import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from running import LLAMA_EAGER, by_requirement
+from running import LLAMA_EAGER, PLANTED, by_requirement
 
 from vllm_conformance import cli
+from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.digests import source_digest
 from vllm_conformance.engine import lab
-from vllm_conformance.engine.environment import base_environment, compile_caches
+from vllm_conformance.engine.environment import base_environment, compile_caches, graph_tag
 from vllm_conformance.engine.host import Host
 from vllm_conformance.models import find_model
 
 pytest.importorskip("transformers")
+sys.path.insert(0, str(PLANTED))
+
+from trials import bench, trial
 
 from vllm_conformance.child.checkpoints import write_tiny
-from vllm_conformance.child.stack import source_digest
 
 
 def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):
@@ -68,3 +75,54 @@ def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_one
             assert "batched_count_greater_than" in by_requirement(report)[late]["message"]
         assert cli.main(["run", *LLAMA_EAGER, "--profile=release", "--dtype=bfloat16", "--check=mode.dtype"]) == 0
     assert was_warm[1:] == [True, False]
+
+
+def test_kept_graphs_and_scores_are_used_and_hide_no_change_that_leaves_the_build_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def status_and_kept(planted):
+        case = trial(planted, "llama", "compile", ["parity.tokens"])["parity.tokens"]
+        kept = (len(list(tmp_path.glob(files))) for files in ("builds/*/inductor/aotautograd/*/*", "scores/*"))
+        return case["status"], *kept
+
+    with bench():
+        # The fault changes a constant in the traced graph, and an environment variable turns it on.
+        runs = [status_and_kept(planted) for planted in ("", "", "norm-epsilon-default")]
+        monkeypatch.setenv("VLLM_A_PLUGINS_SWITCH", "1")
+        runs.append(status_and_kept(""))
+    assert runs == [("pass", 1, 1), ("pass", 1, 1), ("fail", 2, 2), ("pass", 3, 2)]
+
+
+def test_no_graph_outlives_a_change_of_switches_or_device():
+    def tag(device="EPYC", **variables):
+        return graph_tag(variables, device)
+
+    assert tag() == tag(CI_JOB_ID="7", CUDA_VISIBLE_DEVICES="3")
+    assert len({tag(), tag("Xeon"), tag(VLLM_PLUGINS=""), tag(TORCHINDUCTOR_FREEZING="1"), tag(PYTHONPATH="mine")}) == 5
+
+
+def test_a_plugin_in_a_zip_file_counts_in_the_build(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "plugin.zip")
+
+    def digest_with(source):
+        with zipfile.ZipFile(tmp_path / "plugin.zip", "w") as archive:
+            archive.writestr("zipped_plugin/__init__.py", source)
+        importlib.invalidate_caches()
+        return source_digest({"zipped_plugin"})
+
+    assert digest_with("scale = 1") != digest_with("scale = 2")
+
+
+def test_a_compiler_that_hangs_is_not_blamed_on_the_engine(tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text("#!/bin/sh\nsleep 60\n")
+    compiler.chmod(0o755)
+    host = Host(base_environment(2) | {"CXX": str(compiler)})
+    try:
+        host.stack(deadline=600)
+        assert host.launcher_for(CPU, {}) is not host.bare()
+        host.probe_toolchain(str(tmp_path), deadline=2, waiting=lambda: None)
+        assert host.launcher_for(CPU, {}) is host.bare()
+    finally:
+        host.close()

@@ -26,5 +26,5 @@ def source_digest(packages: set[str]) -> str:
     for spec in filter(None, map(importlib.util.find_spec, packages)):
         folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
         sources = [file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".so")]
-        files += sources or [Path(str(spec.origin))]
+        files += sources or [Path(getattr(spec.loader, "archive", str(spec.origin)))]
     return files_digest(files)

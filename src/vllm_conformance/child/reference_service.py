@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ import transformers
 
 from vllm_conformance.child import audio, checkpoints, rounding, weights
 from vllm_conformance.child.conversation import Service
-from vllm_conformance.digests import files_digest, source_digest
+from vllm_conformance.child.scorer import scorer_digest
 from vllm_conformance.engine.spec import MAX_LENGTH
 from vllm_conformance.errors import UsageError
 from vllm_conformance.facts import Checkpoint
@@ -49,8 +48,7 @@ class ReferenceService(Service):
         except Exception as error:
             checkpoints.refuse_remote_code(model.selector, error)
             raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
-        code = _code_digest(type(self._exact).__module__.partition(".")[0])
-        return replace(checkpoints.describe(folder, config), scorer=f"{files_digest(folder.iterdir())} {code}")
+        return replace(checkpoints.describe(folder, config), scorer=scorer_digest(folder, self._exact))
 
     def write_adapter(self, seed: int, folder: Path) -> None:
         checkpoints.write_adapter(self._exact, seed, folder)
@@ -115,17 +113,6 @@ class ReferenceService(Service):
                     batch,
                     torch.tensor([tokens + tokens[-1:] * (length - len(tokens)) for tokens in sequences]),
                 )
-
-
-def _code_digest(model_package: str) -> str:
-    # A checkpoint's remote code joins its package when it is loaded, so that package is read anew.
-    return _libraries() if model_package == "transformers" else _libraries() + source_digest({model_package})
-
-
-@functools.cache
-def _libraries() -> str:
-    sources = source_digest({"transformers", "vllm_conformance"})
-    return f"{sources} {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def logits_of(model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:

@@ -24,6 +24,7 @@ from vllm_conformance.probes import Calls, Probe, dynamo
 # vLLM imports this module before it loads the model, so these take effect for the boot too.
 dynamo.HISTORY.start()
 vllm_api.keep_inductor_cache()
+inductor_startup.tag_graphs(os.environ.get("VC_GRAPH_TAG", ""))
 if os.environ.get("VC_REUSE_GRAPHS") == "1":
     inductor_startup.key_graphs_by_content()
 

@@ -56,6 +56,12 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
     }
 
 
+def graph_tag(environment: Mapping[str, str], device: str) -> str:
+    """Tells apart graphs that were compiled under other switches. Which of its devices a job got is no switch."""
+    switches = {name: value for name, value in reportable(environment).items() if "VISIBLE" not in name}
+    return hashlib.sha256(json.dumps([switches, device]).encode()).hexdigest()[:16]
+
+
 def reportable(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value

@@ -64,10 +64,14 @@ class Host:
         # A mode's switches may be read when vLLM is imported.
         return self._importer if self._importer and backend.forkable and not mode_environment else self.bare()
 
-    def probe_toolchain(self, launcher: Launcher, cache: str, deadline: float, waiting: Callable[[], None]) -> None:
-        if launcher is self._importer and not self._toolchain_probed:
+    def probe_toolchain(self, cache: str, deadline: float, waiting: Callable[[], None]) -> None:
+        if self._importer and not self._toolchain_probed:
             self._toolchain_probed = True
-            launcher.ask("probe_toolchain", cache, deadline=deadline, waiting=waiting)
+            try:
+                self._importer.ask("probe_toolchain", cache, deadline=deadline, waiting=waiting)
+            except EngineFailure:  # No engine is to blame. Each imports vLLM for itself from now on.
+                self._importer.close()
+                self._importer = None
 
     def close(self) -> None:
         if self is Host._shared:

@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm_conformance.backends import Backend
 from vllm_conformance.engine import devices
-from vllm_conformance.engine.environment import FORCED, base_environment, compile_caches
+from vllm_conformance.engine.environment import FORCED, base_environment, compile_caches, graph_tag
 from vllm_conformance.engine.host import Host, absence
 from vllm_conformance.engine.progress import Progress
 from vllm_conformance.engine.reference import Reference, ReferenceProcess
@@ -112,19 +112,18 @@ class Lab:
                 for declared in (backend.env, mode.env)
             )
             environment = defaults | self.environment | switches | FORCED
+            environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             environment |= compile_caches(stack.build, vllm_root, self._scratch if self.settings.empty_caches else None)
             if spec.setup.keeps_compile_cache or self.settings.empty_caches:
                 environment["VC_REUSE_GRAPHS"] = "0"
-            launcher = self._host.launcher_for(backend, mode.env)
             with self.progress.during("import", "trying the C++ compiler") as waiting:
-                cache = environment["TORCHINDUCTOR_CACHE_DIR"]
-                self._host.probe_toolchain(launcher, cache, self.settings.boot_timeout, waiting)
+                self._host.probe_toolchain(environment["TORCHINDUCTOR_CACHE_DIR"], self.settings.boot_timeout, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = arguments.get("tensor_parallel_size", 1)
                 environment |= resources.enter_context(
                     devices.claim(backend, stack.device_count, ranks, environment, waiting)
                 )
-            child = launcher.fork(SERVICE, environment, own / "engine.log")
+            child = self._host.launcher_for(backend, mode.env).fork(SERVICE, environment, own / "engine.log")
             return Running(spec, child, resources.pop_all(), ranks)
 
     def ask(self, running: Running, method: str, *args: Any) -> Any:
