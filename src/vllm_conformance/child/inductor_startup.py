@@ -32,6 +32,8 @@ def tag_graphs(tag: str) -> None:
     import torch
 
     torch.compiler.config.cache_key_tag += f" {tag} {torch.backends.cpu.get_cpu_capability()}"
+    # Inductor's compile workers read it from here, and key their autotuning by it.
+    os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = torch.compiler.config.cache_key_tag
 
 
 def key_graphs_by_content() -> None:
