@@ -1,13 +1,18 @@
-"""Digests of files, which tell apart two things of one name and version."""
+"""Digests of files and values, which tell apart two things of one name and version."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib.util
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
 BLOCK_BYTES = 2**20
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def files_digest(files: Iterable[Path]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import tempfile
@@ -17,6 +16,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from vllm_conformance.child import audio, configs, shrinking, weights
+from vllm_conformance.digests import json_digest
 from vllm_conformance.errors import UsageError
 from vllm_conformance.facts import Checkpoint
 from vllm_conformance.models import Recipe
@@ -41,8 +41,7 @@ def write_tiny(recipe: Recipe, seed: int) -> Path:
         Path(__file__).read_text(),
         makers,
     ]
-    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
-    folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{key}"
+    folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
     if not folder.exists():
         model = build(config, seed)
         with _publishing(folder) as staging:

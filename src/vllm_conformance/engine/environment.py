@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_conformance.digests import json_digest
 from vllm_conformance.paths import cache_root
 
 FORCED = {
@@ -42,7 +41,7 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
     vLLM's own cache of traced models starts empty, as it cannot tell when a plugin changes what it traced.
     Inductor's and Triton's are keyed by content, so they are kept, one for each build, unless `empty_in` is given.
     """
-    kept = cache_root() / "builds" / hashlib.sha256(json.dumps(build, sort_keys=True).encode()).hexdigest()[:16]
+    kept = cache_root() / "builds" / json_digest(build)
     (kept / "modelinfos").mkdir(parents=True, exist_ok=True)
     if not vllm_root.exists():
         vllm_root.mkdir(parents=True)
@@ -59,7 +58,7 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
 def graph_tag(environment: Mapping[str, str], device: str) -> str:
     """Tells apart graphs that were compiled under other switches. Which of its devices a job got is no switch."""
     switches = {name: value for name, value in reportable(environment).items() if "VISIBLE" not in name}
-    return hashlib.sha256(json.dumps([switches, device]).encode()).hexdigest()[:16]
+    return json_digest([switches, device])
 
 
 def reportable(environment: Mapping[str, str]) -> dict[str, str]:
