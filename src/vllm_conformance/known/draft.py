@@ -21,10 +21,10 @@ def draft(reports: Sequence[Report]) -> str:
     left_out = []
     for case in (case for report in reports for case in report.cases if standing(case) == "unexpected"):
         signature = first_line(printable(case["message"]))
-        if case["status"] in FAILURES and signature and not case["id"].endswith(OPTIONAL):
-            groups[backend_of(case["id"]), case["status"], signature].add(case["id"])
+        if reason := _why_left_out(case["id"], case["status"], signature):
+            left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")
         else:
-            left_out.append(f"# Left out: {_quoted(case['id'])} {_why_left_out(case['id'], case['status'])}")
+            groups[backend_of(case["id"]), case["status"], signature].add(case["id"])
 
     blocks = [_entry(status, signature, sorted(ids)) for (_, status, signature), ids in sorted(groups.items())]
     if left_out:
@@ -46,14 +46,16 @@ def _entry(status: str, signature: str, ids: list[str]) -> str:
     )
 
 
-def _why_left_out(case_id: str, status: str) -> str:
-    if status in FAILURES and case_id.endswith(OPTIONAL):
-        return "is in no profile, so no entry can name it."
+def _why_left_out(case_id: str, status: str, signature: str) -> str | None:
     if status == "error":
         return "is the suite's own error, which no entry covers."
-    if status in FAILURES:
+    if status not in FAILURES:
+        return "no longer fails; remove it from its entry."
+    if case_id.endswith(OPTIONAL):
+        return "is in no profile, so no entry can name it."
+    if not signature:
         return "has no message to take a signature from."
-    return "no longer fails; remove it from its entry."
+    return None
 
 
 def _quoted(text: str) -> str:
