@@ -98,11 +98,9 @@ class ReferenceProcess:
 
 
 class Reference:
-    def __init__(
-        self, process: ReferenceProcess, model: Model, dtype: str, scratch: Path, cache: ScoreCache | None = None
-    ) -> None:
+    def __init__(self, process: ReferenceProcess, model: Model, dtype: str, scratch: Path, cache: ScoreCache) -> None:
         self._process, self._model, self._dtype, self._scratch = process, model, dtype, scratch
-        self._cache = cache or ScoreCache(None)
+        self._cache = cache
 
     @property
     def checkpoint(self) -> Checkpoint:
