@@ -1,7 +1,9 @@
 """No cache outlives a change in vLLM, a plugin or a recipe, and none hides a late compile."""
 
 import importlib
+import os
 import sys
+import time
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +15,8 @@ from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.digests import source_digest
 from vllm_conformance.engine import lab
-from vllm_conformance.engine.environment import base_environment, compile_caches, graph_tag
+from vllm_conformance.engine.build_caches import compile_caches
+from vllm_conformance.engine.environment import base_environment, graph_tag
 from vllm_conformance.engine.host import Host
 from vllm_conformance.models import find_model
 
@@ -32,6 +35,22 @@ def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):
         return compile_caches({"source": source}, tmp_path / source, None)["TORCHINDUCTOR_CACHE_DIR"]
 
     assert inductor("a") == inductor("a") != inductor("b")
+
+
+def test_a_new_build_deletes_only_the_builds_unused_for_a_week(tmp_path, monkeypatch):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path / "cache"))
+
+    def boot(source):
+        return Path(compile_caches({"source": source}, tmp_path / source, None)["TORCHINDUCTOR_CACHE_DIR"]).parent
+
+    idle, recent, used_again = map(boot, ("idle", "recent", "used again"))
+    (not_ours := idle.with_name("nightly")).mkdir()
+    for folder, days in ((idle, 8), (recent, 6), (used_again, 8), (not_ours, 8)):
+        os.utime(folder, (time.time() - days * 24 * 3600,) * 2)
+    boot("used again")
+    assert idle.exists()
+    new = boot("new")
+    assert set(new.parent.iterdir()) == {recent, used_again, not_ours, new}
 
 
 @pytest.mark.parametrize("file", ["layers/attention.py", "kernels.so"])

@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from vllm_conformance.digests import json_digest
-from vllm_conformance.paths import cache_root
 
 FORCED = {
     # By default vLLM reports usage, and looks for a route to the outside.
@@ -33,26 +31,6 @@ def base_environment(workers: int) -> dict[str, str]:
     # pytest rewrites this one for each test.
     callers = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     return {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"} | callers | FORCED
-
-
-def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | None) -> dict[str, str]:
-    """Variables that give a boot its caches.
-
-    vLLM's own cache of traced models starts empty, as it cannot tell when a plugin changes what it traced.
-    Inductor's and Triton's are keyed by content, so they are kept, one for each build, unless `empty_in` is given.
-    """
-    kept = cache_root() / "builds" / json_digest(build)
-    (kept / "modelinfos").mkdir(parents=True, exist_ok=True)
-    if not vllm_root.exists():
-        vllm_root.mkdir(parents=True)
-        (vllm_root / "modelinfos").symlink_to(kept / "modelinfos")
-    inductor = str((empty_in or kept) / "inductor")
-    return {
-        "VLLM_CACHE_ROOT": str(vllm_root),
-        "TORCHINDUCTOR_CACHE_DIR": inductor,
-        "VC_INDUCTOR_CACHE": inductor,
-        "TRITON_CACHE_DIR": str((empty_in or kept) / "triton"),
-    }
 
 
 def graph_tag(environment: Mapping[str, str], device: str) -> str:

@@ -13,7 +13,8 @@ from typing import Any
 
 from vllm_conformance.backends import Backend
 from vllm_conformance.engine import devices
-from vllm_conformance.engine.environment import FORCED, base_environment, compile_caches, graph_tag
+from vllm_conformance.engine.build_caches import compile_caches
+from vllm_conformance.engine.environment import FORCED, base_environment, graph_tag
 from vllm_conformance.engine.host import Host, absence
 from vllm_conformance.engine.progress import Progress
 from vllm_conformance.engine.reference import Reference, ReferenceProcess
