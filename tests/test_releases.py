@@ -23,6 +23,7 @@ EXPECTED = {
     "llama/eager/bfloat16/speculation.top-k-ngram": {"0.32.0": "crash"},
     "llama/eager/bfloat16/recompile.first-logprobs": {"0.32.0": "fail"},
     "llama/compile/bfloat16/lora.mode": {"0.32.0": "fail"},
+    "mixtral/eager/bfloat16/lora.single": {"0.32.0": "crash"},
     "deepseek_v2/eager/float32/parity.prompt": {"0.32.0": "fail"},
     "bloom/eager/float32/parity.prompt": {"0.32.0": "fail"},
     "llama/eager/float32/parity.prompt": {"0.32.0": "pass"},
