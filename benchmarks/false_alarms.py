@@ -9,8 +9,8 @@ from collections import defaultdict
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.engine.host import Host
-from vllm_conformance.report.reader import read_report
+from vllm_conformance.lab.host import Host
+from vllm_conformance.results.reader import read_report
 
 MODELS = ("llama", "mixtral", "granitemoehybrid-uncached")
 CHECKS = ("parity", "batch", "sampling")

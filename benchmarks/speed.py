@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from vllm_conformance.core.paths import FIXTURES, cache_root
 from vllm_conformance.engine.environment import FORCED
-from vllm_conformance.engine.lab import Lab, Settings
-from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.paths import FIXTURES, cache_root
-from vllm_conformance.plan import plan
-from vllm_conformance.report.reader import read_report
-from vllm_conformance.selection import Selection
+from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.planning.plan import plan
+from vllm_conformance.planning.selection import Selection
+from vllm_conformance.results.reader import read_report
 
 MODELS = ("llama", "qwen2", "mistral", "gemma2")
 SUITE = (sys.executable, "-m", "vllm_conformance")

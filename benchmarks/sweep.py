@@ -19,8 +19,8 @@ from typing import Any
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import FORCED, base_environment
-from vllm_conformance.engine.host import Host
-from vllm_conformance.report.reader import read_report
+from vllm_conformance.lab.host import Host
+from vllm_conformance.results.reader import read_report
 
 if sys.version_info >= (3, 11):
     import tomllib

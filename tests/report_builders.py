@@ -2,8 +2,8 @@
 
 import random
 
-from vllm_conformance.cases import CaseId
-from vllm_conformance.report.ledger import Ledger
+from vllm_conformance.core.cases import CaseId
+from vllm_conformance.results.ledger import Ledger
 
 LLAMA = "cpu/llama/eager/bfloat16/parity.logprobs"
 LLAMA_BATCH = "cpu/llama/eager/bfloat16/batch.invariance"

@@ -11,7 +11,7 @@ import pytest
 from vllm_conformance import backends
 from vllm_conformance.backends import BUILT_IN, GROUP, backend_for, known_backends
 from vllm_conformance.backends.generic import GENERIC
-from vllm_conformance.errors import UsageError
+from vllm_conformance.core.errors import UsageError
 from vllm_conformance.probes import Probe
 
 ROOT = Path(__file__).parents[1]

@@ -13,19 +13,19 @@ from running import LLAMA_EAGER, PLANTED, by_requirement
 
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
-from vllm_conformance.digests import source_digest
-from vllm_conformance.engine import lab
+from vllm_conformance.core.digests import source_digest
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.environment import base_environment, graph_tag
-from vllm_conformance.engine.host import Host
-from vllm_conformance.models import find_model
+from vllm_conformance.lab import lab
+from vllm_conformance.lab.host import Host
+from vllm_conformance.models.catalogue import find_model
 
 pytest.importorskip("transformers")
 sys.path.insert(0, str(PLANTED))
 
 from trials import bench, trial
 
-from vllm_conformance.child.checkpoints import write_tiny
+from vllm_conformance.models.child.checkpoints import write_tiny
 
 
 def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):

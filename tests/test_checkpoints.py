@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.models import find_model
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.catalogue import find_model
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
 
-from vllm_conformance.child.reference_service import ReferenceService  # noqa: E402
+from vllm_conformance.reference.child.service import ReferenceService  # noqa: E402
 
 TEBIBYTE = 2**40
 

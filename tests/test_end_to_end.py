@@ -47,7 +47,7 @@ def test_an_installed_wheel_runs_from_a_folder_with_hostile_pytest_settings(tmp_
     (folder / "conftest.py").write_text("raise RuntimeError('not meant for the suite')")
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     options = {"env": environment() | {"PYTHONPATH": str(site)}, "cwd": folder}
-    where = execute(sys.executable, "-c", "from vllm_conformance.paths import CHECKS; print(CHECKS)", **options)
+    where = execute(sys.executable, "-c", "from vllm_conformance.core.paths import CHECKS; print(CHECKS)", **options)
     assert where.stdout.startswith(str(site))
 
     result = suite("run", *LLAMA_EAGER, "--check", "parity.decode", "--report", "out", **options)

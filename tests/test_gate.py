@@ -16,9 +16,9 @@ from report_builders import (
     write_report,
 )
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.report import commands
-from vllm_conformance.report.ledger import Ledger
+from vllm_conformance.cli import reports as commands
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.results.ledger import Ledger
 
 
 @pytest.fixture

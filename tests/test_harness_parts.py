@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_conformance import evidence
 from vllm_conformance.backends import known_backends
+from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.traffic import Request, Run, Step
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.environment import base_environment, reportable
-from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.errors import Nonconformance, UsageError
-from vllm_conformance.facts import Checkpoint
-from vllm_conformance.models import built_in_models
+from vllm_conformance.engine.facts import Checkpoint
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.proofs import assert_mode_ran
-from vllm_conformance.schedules import read_schedule, write_schedule
-from vllm_conformance.traffic import Request, Run, Step
+from vllm_conformance.workloads.schedules import read_schedule, write_schedule
 
 ROCM = known_backends()["rocm"]
 UNCOMPILED, REPLAYED = {"python-layers": 3}, {"whole-graph": 1}

@@ -4,10 +4,10 @@ from datetime import date
 import pytest
 from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_report
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.known import Judgement, load_known_failures
-from vllm_conformance.known.loader import MAX_FILE_BYTES
-from vllm_conformance.report.commands import draft
+from vllm_conformance.cli.reports import draft
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.results.known import Judgement, load_known_failures
+from vllm_conformance.results.known.loader import MAX_FILE_BYTES
 
 TODAY = date(2030, 6, 15)
 COVERED = Judgement(known=True, reason="rounds early")

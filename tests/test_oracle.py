@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_conformance import evidence
-from vllm_conformance.errors import Nonconformance, SuiteError
+from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Nonconformance, SuiteError
+from vllm_conformance.core.traffic import Completion, Logprobs, Request
 from vllm_conformance.oracle import distribution
 from vllm_conformance.oracle.agreement import assert_agrees_with_baseline
 from vllm_conformance.oracle.assertions import assert_logprobs_match, assert_served_right
@@ -17,8 +18,7 @@ from vllm_conformance.oracle.audit import audit_one, log_softmax
 from vllm_conformance.oracle.processing import Mistake, process
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.oracle.support import Intervals, ruled_out, surely_allowed
-from vllm_conformance.scoring import Score, Scores
-from vllm_conformance.traffic import Completion, Logprobs, Request
+from vllm_conformance.reference.protocol import Score, Scores
 
 VOCABULARY = 40
 NOISE = 0.02

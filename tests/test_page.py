@@ -6,8 +6,8 @@ import shutil
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, cell, many_cases, write_report
 
-from vllm_conformance.report.commands import gate
-from vllm_conformance.report.finish import write_views
+from vllm_conformance.cli.reports import gate
+from vllm_conformance.session.views import write_views
 
 try:
     from selenium import webdriver

@@ -5,9 +5,9 @@ import sys
 import pytest
 from running import ROOT, environment, execute, run_pytest
 
-from vllm_conformance.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
 from vllm_conformance.cli import main
-from vllm_conformance.models import built_in_models
+from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
+from vllm_conformance.models.catalogue import built_in_models
 
 CPU_MODES = {"eager", "compile", "stock", "regional"}
 
@@ -122,7 +122,7 @@ def test_the_plugin_leaves_an_unrelated_run_alone(tmp_path):
         "@pytest.mark.cpu\n"
         "def test_it():\n"
         "    ours = {name.rpartition('.')[2] for name in sys.modules if name.startswith('vllm')}\n"
-        "    assert ours == {'vllm_conformance', 'plugin', 'options', 'paths'}\n"
+        "    assert ours == {'vllm_conformance', 'plugin', 'core', 'options', 'paths'}\n"
     )
     result = run_pytest(
         "-m",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from running import PLANTED, ROOT, environment, execute, suite
 
-from vllm_conformance.known import load_known_failures
+from vllm_conformance.results.known import load_known_failures
 
 sys.path.insert(0, str(PLANTED))
 

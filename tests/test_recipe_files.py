@@ -3,8 +3,8 @@
 import pytest
 from running import ROOT
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.models import Recipe, find_model
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.catalogue import Recipe, find_model
 
 STORED = (ROOT / "tests" / "stored" / "recipe-format-1.toml").read_text()
 

@@ -8,16 +8,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vllm_conformance.engine.spec import LOGPROBS
-from vllm_conformance.models import built_in_models
+from vllm_conformance.lab.spec import LOGPROBS
+from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.assertions import excess
 from vllm_conformance.oracle.audit import Errors, rms
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from vllm_conformance.child import checkpoints, configs, rounding, weights  # noqa: E402
-from vllm_conformance.child.reference_service import logits_of  # noqa: E402
+from vllm_conformance.models.child import (  # noqa: E402
+    checkpoints,
+    configs,
+    weights,
+)
+from vllm_conformance.reference.child import rounding  # noqa: E402
+from vllm_conformance.reference.child.service import logits_of  # noqa: E402
 
 RECIPES = {name: model.recipe for name, model in built_in_models().items()}
 PROMPT = tuple(np.random.default_rng(0).integers(3, 511, 256).tolist())

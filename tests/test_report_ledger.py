@@ -6,11 +6,11 @@ import sys
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, cell, drop_last_lines, write_report
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.report.finish import write_views
-from vllm_conformance.report.ledger import Ledger, check_vacant, finished_cases, read_report
-from vllm_conformance.report.reader import MAX_REPORT_BYTES
-from vllm_conformance.report.verdict import judge_run
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.gate.verdict import judge_run
+from vllm_conformance.results.ledger import Ledger, check_vacant
+from vllm_conformance.results.reader import MAX_REPORT_BYTES, finished_cases, read_report
+from vllm_conformance.session.views import write_views
 
 OPENING = '{"type": "run", "format": 1}\n'
 
@@ -67,7 +67,7 @@ def test_a_log_stays_inside_the_report(tmp_path):
 
 def test_a_live_run_locks_its_folder_and_a_killed_one_leaves_it_readable(tmp_path):
     script = (
-        "import json, sys; from vllm_conformance.report.ledger import Ledger\n"
+        "import json, sys; from vllm_conformance.results.ledger import Ledger\n"
         "ledger = Ledger.create(sys.argv[1], False); ledger.write(json.loads(sys.argv[2]))\n"
         "print(flush=True); input()"
     )

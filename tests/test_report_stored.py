@@ -6,9 +6,9 @@ from pathlib import Path
 
 from report_builders import LLAMA, LLAMA_COMPILED, MISTRAL
 
-from vllm_conformance.known import Judgement, load_known_failures
-from vllm_conformance.report.commands import gate
-from vllm_conformance.report.ledger import read_report
+from vllm_conformance.cli.reports import gate
+from vllm_conformance.results.known import Judgement, load_known_failures
+from vllm_conformance.results.reader import read_report
 
 STORED = Path(__file__).parent / "stored"
 

@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, drop_last_lines, write_report
 
-from vllm_conformance.report.commands import show
-from vllm_conformance.report.finish import write_views
-from vllm_conformance.report.ledger import read_report
-from vllm_conformance.report.matrix import markdown_matrix, terminal_matrix
-from vllm_conformance.report.verdict import judge_run
+from vllm_conformance.cli.reports import show
+from vllm_conformance.gate.verdict import judge_run
+from vllm_conformance.results.reader import read_report
+from vllm_conformance.session.views import write_views
+from vllm_conformance.views.matrix import markdown_matrix, terminal_matrix
 
 ABSENT = "cpu/mistral/compile/bfloat16/parity.logprobs"
 

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from vllm_conformance.backends.cpu import CPU
-from vllm_conformance.engine import score_cache
+from vllm_conformance.core.errors import Nonconformance
+from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.engine.host import Host
-from vllm_conformance.engine.lab import Lab, Settings
-from vllm_conformance.engine.reference import ReferenceProcess
-from vllm_conformance.engine.score_cache import ScoreCache
-from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.errors import Nonconformance
-from vllm_conformance.models import find_model
+from vllm_conformance.lab.host import Host
+from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.traffic import Completion, Logprobs, Request, Run
+from vllm_conformance.oracle.reference import ReferenceProcess
+from vllm_conformance.reference import score_cache
+from vllm_conformance.reference.score_cache import ScoreCache
 
 pytest.importorskip("transformers")
 

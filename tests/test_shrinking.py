@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.models import find_model
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.catalogue import find_model
 
 pytest.importorskip("transformers")
 
-from vllm_conformance.child.configs import build_config
+from vllm_conformance.models.child.configs import build_config
 
 
 def tiny(model_type):

@@ -3,7 +3,7 @@
 import pytest
 from running import ROOT, by_requirement, cases, checks, environment, install, records, run_pytest, suite
 
-from vllm_conformance.cases import CORE_FAMILIES
+from vllm_conformance.core.cases import CORE_FAMILIES
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 
 from vllm_conformance.backends import known_backends
+from vllm_conformance.core.paths import PACKAGE
+from vllm_conformance.core.traffic import Request
 from vllm_conformance.engine.environment import FORCED
-from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.facts import Checkpoint
-from vllm_conformance.models import built_in_models
-from vllm_conformance.paths import PACKAGE
-from vllm_conformance.requirements import all_requirements
-from vllm_conformance.traffic import Request
+from vllm_conformance.engine.facts import Checkpoint
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.planning.requirements import all_requirements
 
 ARGUMENTS_OF_SET_UPS = (
     "worker_extension_cls tensor_parallel_size num_gpu_blocks_override kv_cache_dtype hf_overrides speculative_config "

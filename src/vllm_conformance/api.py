@@ -1,8 +1,8 @@
 """All that a check may import."""
 
-from vllm_conformance.errors import EngineFailure, Unsupported
-from vllm_conformance.evidence import measure, note, witness
-from vllm_conformance.exploration import explore
+from vllm_conformance.core.errors import EngineFailure, Unsupported
+from vllm_conformance.core.evidence import measure, note, witness
+from vllm_conformance.core.traffic import Request
 from vllm_conformance.oracle.agreement import assert_agrees_with_baseline, assert_seeds_repeat
 from vllm_conformance.oracle.assertions import (
     assert_distributed_right,
@@ -15,11 +15,11 @@ from vllm_conformance.oracle.assertions import (
 )
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.proofs import assert_mode_ran
-from vllm_conformance.requirements import Setup, Stage, requirement
+from vllm_conformance.planning.requirements import Setup, Stage, requirement
 from vllm_conformance.scan import scan_paths
-from vllm_conformance.schedules import read_schedule
-from vllm_conformance.traffic import Request
-from vllm_conformance.workloads import FORMS
+from vllm_conformance.workloads.builder import FORMS
+from vllm_conformance.workloads.exploration import explore
+from vllm_conformance.workloads.schedules import read_schedule
 
 __all__ = [
     "FORMS",

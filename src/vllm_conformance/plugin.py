@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from vllm_conformance.options import RUN_OPTIONS, SELECTORS
-from vllm_conformance.paths import CHECKS
+from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
+from vllm_conformance.core.paths import CHECKS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

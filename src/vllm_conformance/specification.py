@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from itertools import groupby
 
-from vllm_conformance.paths import CHECKS
-from vllm_conformance.requirements import PLAIN, all_requirements
+from vllm_conformance.core.paths import CHECKS
+from vllm_conformance.planning.requirements import PLAIN, all_requirements
 
 HEAD = """# Requirements
 

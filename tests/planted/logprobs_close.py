@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from vllm_conformance.engine.handle import Engine
-from vllm_conformance.errors import Outcome
-from vllm_conformance.requirements import PLAIN
-from vllm_conformance.scoring import Passage
-from vllm_conformance.workloads import Workloads
+from vllm_conformance.core.errors import Outcome
+from vllm_conformance.lab.handle import Engine
+from vllm_conformance.planning.requirements import PLAIN
+from vllm_conformance.reference.protocol import Passage
+from vllm_conformance.workloads.builder import Workloads
 
 PROMPT_LENGTHS = (12, 15, 18, 20, 22, 25, 28, 32)
 TOKENS = 32

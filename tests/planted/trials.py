@@ -14,7 +14,7 @@ import pytest
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.engine.host import Host
+from vllm_conformance.lab.host import Host
 
 PLUGIN_FOLDER = Path(__file__).resolve().parent
 

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from vllm_conformance.backends.declaration import Backend, Fallback, Limits, Mode, Proof
-from vllm_conformance.errors import UsageError
+from vllm_conformance.core.errors import UsageError
 
 __all__ = ["Backend", "Fallback", "Limits", "Mode", "Proof", "backend_for", "known_backends"]
 

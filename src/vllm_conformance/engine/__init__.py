@@ -1,1 +1,1 @@
-"""The pytest side of engines: starting, asking and ending child processes. Nothing here imports vLLM."""
+"""The subject: how vLLM is started and asked. Only `child` imports it."""

@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_conformance.digests import json_digest
-from vllm_conformance.paths import cache_root
+from vllm_conformance.core.digests import json_digest
+from vllm_conformance.core.paths import cache_root
 
 # Every pull request is a build. Going by age, not size, spares the ones that other jobs are using.
 MOST_IDLE_SECONDS = 7 * 24 * 3600

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from vllm_conformance.digests import json_digest
+from vllm_conformance.core.digests import json_digest
 
 FORCED = {
     # By default vLLM reports usage, and looks for a route to the outside.

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from vllm_conformance import evidence
+from vllm_conformance.core import evidence
+from vllm_conformance.core.traffic import Completion, Floats, Logprobs
 from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require, within_bound
-from vllm_conformance.oracle.audit import Entry, Errors, rms
+from vllm_conformance.oracle.audit import Audited, Errors, rms
 from vllm_conformance.oracle.distribution import COUNT_FALSE_ALARMS, tail_chance
-from vllm_conformance.traffic import Completion, Floats, Logprobs
 
 # Rounding moves a draw to another token at most about this often, per unit of scaled logit noise.
 FLIPS_PER_NOISE = 3.0
@@ -30,7 +30,7 @@ def _distance(one: Logprobs, other: Logprobs, positions: int) -> Floats:
     return distance
 
 
-def _between(ours: Entry, theirs: Entry, phase: Phase) -> Errors:
+def _between(ours: Audited, theirs: Audited, phase: Phase) -> Errors:
     one, other = ours.completion, theirs.completion
     pair = (one.prompt_logprobs, other.prompt_logprobs) if phase == "prompt" else (one.logprobs, other.logprobs)
     assert pair[0] and pair[1]

@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vllm_conformance import evidence
-from vllm_conformance.errors import Nonconformance
-from vllm_conformance.oracle.audit import Entry, Errors, rms
+from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Nonconformance
+from vllm_conformance.core.traffic import Completion, Floats
+from vllm_conformance.oracle.audit import Audited, Errors, rms
 from vllm_conformance.oracle.distribution import Tally
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.traffic import Completion, Floats
 
-Audit = Sequence[Entry]
+Audit = Sequence[Audited]
 Phase = Literal["prompt", "decode"]
 PHASES: tuple[Phase, ...] = ("prompt", "decode")
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vllm_conformance.core.traffic import Completion, Floats, Ints, Logprobs
 from vllm_conformance.oracle import distribution
 from vllm_conformance.oracle.processing import Mistake, process
 from vllm_conformance.oracle.support import Intervals, ruled_out
-from vllm_conformance.scoring import Score, Scores
-from vllm_conformance.traffic import Completion, Floats, Ints, Logprobs
+from vllm_conformance.reference.protocol import Score, Scores
 
 # An unreported logit is taken to lie within this many times the reference's own RMS error of the reference.
 DOUBT = 4.0
@@ -45,7 +45,7 @@ class WrongChoice:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Audited:
     completion: Completion
     prompt: Errors | None
     decode: Errors | None
@@ -63,7 +63,7 @@ def log_softmax(logits: Floats) -> Floats:
     return logprobs
 
 
-def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]) -> Entry:
+def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]) -> Audited:
     request, tokens = completion.request, np.array(completion.tokens)
     prompt = decode = None
     if completion.prompt_logprobs and scores.prompt:
@@ -89,7 +89,7 @@ def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistak
         mistake for mistake in mistakes if ruled_out(logits, request, processed(raw.middle, mistake).argmax(1)).any()
     )
     tally = distribution.tally(logits, request, tokens) if request.temperature else distribution.Tally()
-    return Entry(completion, prompt, decode, tuple(wrong), noise, tally, exposes)
+    return Audited(completion, prompt, decode, tuple(wrong), noise, tally, exposes)
 
 
 def _wrong_choice(logits: Intervals, position: int, token: int) -> WrongChoice:

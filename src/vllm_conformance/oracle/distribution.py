@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from vllm_conformance.core.traffic import Floats, Ints, Request
 from vllm_conformance.oracle.support import Intervals, surely_allowed
-from vllm_conformance.traffic import Floats, Ints, Request
 
 # Standard deviations; a right sampler passes them 6 times in 10 million.
 TILT_LIMIT = 5.0

@@ -7,7 +7,7 @@ from enum import Enum
 
 import numpy as np
 
-from vllm_conformance.traffic import Floats, Request
+from vllm_conformance.core.traffic import Floats, Request
 
 
 class Mistake(Enum):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from vllm_conformance import evidence
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
+from vllm_conformance.core import evidence
+from vllm_conformance.core.traffic import Run
 from vllm_conformance.oracle.assertions import require
-from vllm_conformance.traffic import Run
 
 # An engine that schedules ahead computes nothing in its last steps.
 DRAINING_STEPS = 2

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_conformance.traffic import Completion, Logprobs
+from vllm_conformance.core.traffic import Completion, Logprobs
 
 
 def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_conformance.traffic import Floats, Ints, Request
+from vllm_conformance.core.traffic import Floats, Ints, Request
 
 Mask = NDArray[np.bool_]
 # Room for rounding in the engine's cumulative sum.

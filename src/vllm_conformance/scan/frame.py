@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .containers import BOUND, through_function, through_method
-from .sources import Class, Function
+from .index import Index
+from .sources import Class, Function, Module
 from .syntax import FunctionNode, is_called_in, last_name, positional_names, string_of
 from .values import (
     NOTHING,
@@ -33,9 +34,6 @@ from .values import (
 )
 from .verdict import Tested, asks_whether_wrapped, looks_through_wrapper, tested_classes, wrapping_changes
 
-if TYPE_CHECKING:
-    from .tracer import Tracer
-
 Variables = dict[str, Value]
 
 _NAMES_OF_A_CLASS = ("__name__", "__qualname__", "__module__")
@@ -43,9 +41,21 @@ _TESTS_A_STRING = ("startswith", "endswith", "find")
 _LOOKS_UP_ITS_ARGUMENT = ("get", "index", "getattr", "hasattr", "match", "fullmatch", "search", "dispatch")
 
 
+class Program(Protocol):
+    """What a frame asks about the code beyond its own function."""
+
+    index: Index
+
+    def report(self, module: Module, node: ast.expr | ast.pattern, subject: Wrappable) -> None: ...
+    def attribute(self, value: Value, name: str) -> Value: ...
+    def method(self, instance: Instance, name: str, *, after: Class | None = None) -> Value: ...
+    def children(self, value: Value) -> Value: ...
+    def call(self, callee: Value, positional: list[Value], keywords: Variables) -> Value: ...
+
+
 class Frame:
-    def __init__(self, tracer: Tracer, function: Function, variables: Variables) -> None:
-        self._tracer = tracer
+    def __init__(self, program: Program, function: Function, variables: Variables) -> None:
+        self._program = program
         self._function = function
         self._variables = dict(variables)
         self._returned = NOTHING
@@ -266,7 +276,7 @@ class Frame:
             return class_names_in(owner)
         # `type(layer).kind` reads from the wrapper's class, which forwards nothing.
         self._judge(node, frozenset(p for p in owner if isinstance(p, ClassOf) and not p.is_name), None)
-        return self._tracer.attribute(owner, name)
+        return self._program.attribute(owner, name)
 
     def _subscript(self, node: ast.Subscript) -> Value:
         whole = self._value(node.value)
@@ -317,7 +327,7 @@ class Frame:
         used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         captured = frozenset(item for item in self._variables.items() if item[0] in used)
         closure = just(Closure(function, (), captured))
-        self._tracer.call(closure, [], {})  # It may be handed to code that is out of sight.
+        self._program.call(closure, [], {})  # It may be handed to code that is out of sight.
         return closure
 
     def _call(self, node: ast.Call) -> Value:
@@ -332,7 +342,7 @@ class Frame:
         self._judge_call(node, name, receiver, callee, arguments)
 
         if any(isinstance(part, Closure | Instance | Layer) for part in callee):
-            return self._tracer.call(callee, arguments, keywords)
+            return self._program.call(callee, arguments, keywords)
         if name == "getattr" and len(arguments) >= 2:
             attribute = string_of(node.args[1])
             found = self._attribute(node, arguments[0], attribute) if attribute else NOTHING
@@ -340,16 +350,16 @@ class Frame:
         if name == "partial" and arguments:
             return self._partial(self._callee(node.args[0]), arguments[1:], keywords)
         if name in ("map", "filter") and arguments:
-            mapped = self._tracer.call(self._callee(node.args[0]), list(map(items_of, arguments[1:])), {})
+            mapped = self._program.call(self._callee(node.args[0]), list(map(items_of, arguments[1:])), {})
             if name == "map":
                 return many(mapped | through_function(last_name(node.args[0]), [items_of(arguments[-1])]))
         if name == "checkpoint" and arguments:
-            return self._tracer.call(self._callee(node.args[0]), arguments[1:], keywords)
+            return self._program.call(self._callee(node.args[0]), arguments[1:], keywords)
         if isinstance(node.func, ast.Attribute) and name in ("append", "add", "insert", "extend"):
             added = union(arguments)
             self._add(node.func.value, many(items_of(added) if name == "extend" else added))
         if name in ("children", "named_children"):
-            receiver |= many(self._tracer.children(receiver))
+            receiver |= many(self._program.children(receiver))
         return through_method(receiver, name) if receiver else through_function(name, arguments)
 
     def _callee(self, node: ast.expr) -> Value:
@@ -360,7 +370,7 @@ class Frame:
             case ast.Attribute(ast.Call(ast.Name("super")), name):
                 own = positional_names(self._function.node.args)[:1]
                 return union(
-                    self._tracer.method(part, name, after=self._function.owner)
+                    self._program.method(part, name, after=self._function.owner)
                     for part in self._variables.get(own[0] if own else "self", NOTHING)
                     if isinstance(part, Instance)
                 )
@@ -371,15 +381,15 @@ class Frame:
     def _global_callee(self, node: ast.expr) -> Value:
         if isinstance(node, ast.Name) and node.id in self._variables:
             return NOTHING
-        symbol = self._tracer.index.resolve(node, self._function.module)
+        symbol = self._program.index.resolve(node, self._function.module)
         if isinstance(symbol, Function):
             return just(Closure(symbol, (NOTHING,) if symbol.is_decorated("classmethod") else ()))
         if isinstance(symbol, Class):
-            return self._tracer.method(Instance(symbol, sheltered=True), "__init__")
+            return self._program.method(Instance(symbol, sheltered=True), "__init__")
         return NOTHING
 
     def _partial(self, callee: Value, arguments: list[Value], keywords: Variables) -> Value:
-        self._tracer.call(callee, arguments, keywords)
+        self._program.call(callee, arguments, keywords)
         return frozenset(
             Closure(part.function, (*part.leading, *arguments), part.captured)
             for part in callee
@@ -407,12 +417,12 @@ class Frame:
         subjects: list[Wrappable] = [part.subject for part in value if isinstance(part, ClassOf)]
         if not subjects or self._excused:
             return
-        index, module = self._tracer.index, self._function.module
+        index, module = self._program.index, self._function.module
         tested: list[Tested] = list(tested_classes(against, module, index)) if against else [None]
         # Layers first, so that the message does not depend on the order of a set.
         for subject in sorted(subjects, key=lambda each: not isinstance(each, Layer)):
             if wrapping_changes(subject, tested, index):
-                self._tracer.report(module, node, subject)
+                self._program.report(module, node, subject)
                 return
 
 

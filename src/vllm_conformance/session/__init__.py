@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from vllm_conformance.errors import UsageError
+from vllm_conformance.core.errors import UsageError
 from vllm_conformance.session import fixtures
 from vllm_conformance.session.collector import Collector
 from vllm_conformance.session.context import Context

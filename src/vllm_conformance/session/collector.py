@@ -9,8 +9,8 @@ from functools import cached_property
 import pytest
 
 from vllm_conformance.backends import backend_for
-from vllm_conformance.plan import Case, plan
-from vllm_conformance.requirements import declared_by
+from vllm_conformance.planning.plan import Case, plan
+from vllm_conformance.planning.requirements import declared_by
 from vllm_conformance.session.context import Context, case_of
 
 

@@ -12,15 +12,15 @@ import pytest
 from _pytest.mark.expression import Expression
 
 from vllm_conformance.backends import known_backends
-from vllm_conformance.cases import FAMILIES
-from vllm_conformance.engine.lab import Lab, Settings
-from vllm_conformance.errors import UsageError
-from vllm_conformance.known import load_known_failures
-from vllm_conformance.options import RUN_OPTIONS, SELECTORS
-from vllm_conformance.paths import FIXTURES
-from vllm_conformance.plan import Case
-from vllm_conformance.schedules import read_schedule
-from vllm_conformance.selection import select
+from vllm_conformance.core.cases import FAMILIES
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
+from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.planning.plan import Case
+from vllm_conformance.planning.selection import select
+from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.workloads.schedules import read_schedule
 
 CONTEXT = pytest.StashKey["Context"]()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.cases import CaseId
+from vllm_conformance.core.cases import CaseId
 
 _CASE_IN_NODE_ID = re.compile(r"\[((?:[^/\[\]]+/){4}[a-z]+\.[^/\[\]]+)\]")
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.engine.handle import Engine
-from vllm_conformance.engine.reference import Reference
-from vllm_conformance.plan import Case
+from vllm_conformance.lab.handle import Engine
+from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.plan import Case
 from vllm_conformance.session.context import CONTEXT
 from vllm_conformance.session.runner import spec_of
-from vllm_conformance.workloads import Workloads
+from vllm_conformance.workloads.builder import Workloads
 
 
 @pytest.fixture

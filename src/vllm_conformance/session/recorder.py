@@ -12,16 +12,17 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.errors import UsageError
-from vllm_conformance.models import built_in_models
-from vllm_conformance.paths import cache_root
-from vllm_conformance.plan import idle_selectors, whole_profile
-from vllm_conformance.report.finish import write_views
-from vllm_conformance.report.ledger import Ledger, Report, check_vacant, finished_cases, read_report
-from vllm_conformance.report.verdict import differences, judge_run
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.paths import cache_root
+from vllm_conformance.gate.verdict import differences, judge_run
+from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.planning.plan import idle_selectors, whole_profile
+from vllm_conformance.results.ledger import Ledger, check_vacant
+from vllm_conformance.results.reader import Report, finished_cases, read_report
 from vllm_conformance.session import distribution, summary
 from vllm_conformance.session.context import Context
 from vllm_conformance.session.runner import RECORDS, Record
+from vllm_conformance.session.views import write_views
 
 COULD_NOT_ASK = 2
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance import evidence
 from vllm_conformance.backends import backend_for
-from vllm_conformance.cases import Status
+from vllm_conformance.core import evidence
+from vllm_conformance.core.cases import Status
+from vllm_conformance.core.errors import Outcome, Unsupported, UsageError
 from vllm_conformance.engine.environment import reportable
-from vllm_conformance.engine.host import absence
-from vllm_conformance.engine.spec import EngineSpec
-from vllm_conformance.errors import Outcome, Unsupported, UsageError
-from vllm_conformance.known import Judgement
-from vllm_conformance.plan import Case
+from vllm_conformance.lab.host import absence
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.planning.plan import Case
+from vllm_conformance.results.known import Judgement
 from vllm_conformance.session.context import Context, case_of
 
 Record = dict[str, Any]

@@ -6,17 +6,11 @@ from collections import defaultdict
 
 import pytest
 
-from vllm_conformance.report.matrix import terminal_matrix
-from vllm_conformance.report.reader import Report
-from vllm_conformance.report.records import Record, standing
-from vllm_conformance.report.text import counted, printable, some_of
-from vllm_conformance.report.verdict import (
-    NOTHING_PROVED,
-    build_mismatches,
-    defects,
-    judge_run,
-    proves_something,
-)
+from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, judge_run, proves_something
+from vllm_conformance.results.reader import Report
+from vllm_conformance.results.records import Record, standing
+from vllm_conformance.results.text import counted, printable, some_of
+from vllm_conformance.views.matrix import terminal_matrix
 
 
 def write(terminal: pytest.TerminalReporter, report: Report) -> None:

@@ -1,0 +1,54 @@
+"""Says what is installed, which backend is active, and what to do about the rest."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+import sys
+
+from vllm_conformance.backends import backend_for, known_backends
+from vllm_conformance.core.paths import cache_root
+from vllm_conformance.lab.host import absence
+from vllm_conformance.lab.lab import Lab, Settings
+
+# Each quietly changes what a mode does, so `mode` would fail.
+DOWNGRADES = {
+    "VLLM_CPU_CI_ENV": "replaces Inductor with Dynamo's eager backend and skips warmup",
+    "TORCH_COMPILE_DISABLE": "turns compilation off",
+    "TORCHDYNAMO_DISABLE": "turns compilation off",
+    "VLLM_SKIP_WARMUP": "skips warmup",
+}
+
+
+def examine() -> int:
+    """Exit status 0 if some backend can run here."""
+    lab = Lab(Settings(), lambda text: print(f"[{text}]", file=sys.stderr))
+    try:
+        stack = lab.stack()
+    finally:
+        lab.close()
+    active = backend_for(stack.platform_classes)
+    print("Installed")
+    for name, version in {"python": platform.python_version(), **stack.build, "cache": cache_root()}.items():
+        print(f"  {name:14}{version or 'none found'}")
+    if active:
+        print(f"\nActive backend: {active.name} ({stack.platform_classes[0]}), {stack.device_count} x {stack.device}")
+        print(f"  modes: {', '.join(mode.name for mode in active.modes)}; dtypes: {', '.join(active.dtypes)}")
+        for capability, reason in active.limits.lacks.items():
+            print(f"  lacks {capability}: {reason}")
+        print(f"  next: vllm-conformance run --backend {active.name} --profile smoke")
+    others = [backend for backend in known_backends().values() if backend is not active]
+    print(f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}")
+    for backend in others:
+        print(f"  {backend.name:9}{backend.setup_hint}")
+
+    warnings = [
+        f"{name} is set: it {effect}."
+        for name, effect in DOWNGRADES.items()
+        if lab.environment.get(name, "0").lower() not in ("", "0", "false")
+    ]
+    if not shutil.which(lab.environment.get("CXX", "g++")):
+        warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
+    for warning in warnings:
+        print(f"\nWarning: {warning}")
+    return 0 if active else 1

@@ -1,0 +1,74 @@
+"""The commands that work from saved reports. Each returns its exit status or raises UsageError."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.gate.rule import rule
+from vllm_conformance.results.files import RESULTS
+from vllm_conformance.results.known.draft import draft as draft_entries
+from vllm_conformance.results.reader import Report, read_report
+from vllm_conformance.views.folder import write_ruling
+from vllm_conformance.views.junit import junit_xml
+from vllm_conformance.views.page import html_page
+from vllm_conformance.views.summary import markdown_summary, terminal_summary
+
+Style = Literal["terminal", "markdown", "html", "junit"]
+
+
+def gate(
+    directories: Sequence[Path],
+    baseline: Sequence[Path] = (),
+    required: Callable[[str], Sequence[str]] | None = None,
+    profile: str | None = None,
+    output: Path | None = None,
+) -> int:
+    if output is not None and (output / RESULTS).exists():
+        raise UsageError(f"{output} holds a run's own report; name another folder for the merged views")
+    reports = _read_all(directories)
+    ruling = rule(reports, [read_report(each) for each in baseline], required, profile)
+    _print(terminal_summary(reports, ruling))
+    if output is not None:
+        write_ruling(output, reports, ruling)
+    return 0 if ruling.no_regression.yes else 1
+
+
+def show(directories: Sequence[Path], style: Style = "terminal") -> int:
+    reports = _read_all(directories)
+    ruling = rule(reports, some_shards=True)
+    match style:
+        case "terminal":
+            text = terminal_summary(reports, ruling)
+        case "markdown":
+            text = markdown_summary(reports, ruling)
+        case "html":
+            text = html_page(reports, ruling, Path.cwd())
+        case "junit":
+            text = junit_xml(reports, ruling.verdict)
+        case _:
+            raise UsageError(f"unknown format {style!r}; choose from terminal, markdown, html, junit")
+    _print(text)
+    return 0
+
+
+def draft(directories: Sequence[Path]) -> int:
+    _print(draft_entries(_read_all(directories)))
+    return 0
+
+
+def _print(text: str) -> None:
+    # TOML, XML and the page are UTF-8 whatever the runner's locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    sys.stdout.write(text)
+
+
+def _read_all(directories: Sequence[Path]) -> list[Report]:
+    if not directories:
+        raise UsageError("name at least one report folder")
+    return [read_report(directory) for directory in directories]

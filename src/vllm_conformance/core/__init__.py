@@ -1,0 +1,1 @@
+"""Ids, requests, completions and errors: what every other folder shares."""

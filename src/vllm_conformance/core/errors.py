@@ -1,0 +1,49 @@
+"""The ways a case can end short of a pass, and the one way a run cannot start."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from vllm_conformance.core.cases import Status
+
+
+class UsageError(Exception):
+    """The question could not be asked: a bad argument or a bad file. Exit status 2."""
+
+
+class Outcome(Exception):
+    status: ClassVar[Status]
+
+
+class Nonconformance(Outcome):
+    """The engine answered, and the answer breaks a requirement."""
+
+    status = "fail"
+
+
+class SuiteError(Outcome):
+    """The suite could not ask or judge; this says nothing about the engine."""
+
+    status = "error"
+
+
+class Unsupported(Outcome):
+    """The backend declares a limit that rules the case out."""
+
+    status = "unsupported"
+
+
+class EngineFailure(Outcome):
+    """The engine gave no answer."""
+
+
+class Crash(EngineFailure):
+    status = "crash"
+
+
+class Timeout(EngineFailure):
+    status = "timeout"
+
+
+class Blocked(EngineFailure):
+    status = "blocked"

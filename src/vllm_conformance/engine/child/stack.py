@@ -1,0 +1,53 @@
+"""Identifies the installed stack: the active platform, the device and the build."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from importlib import metadata
+from pathlib import Path
+
+from vllm_conformance import __version__
+from vllm_conformance.backends import backend_for
+from vllm_conformance.core.digests import source_digest
+from vllm_conformance.engine.facts import Stack
+
+PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
+# Files in which kernel drivers state their version.
+DRIVER_VERSIONS = ("nvidia", "amdgpu", "habanalabs", "tenstorrent", "xe", "i915")
+
+
+def inspect_stack() -> Stack:
+    try:
+        import torch
+        import transformers
+
+        from vllm_conformance.engine.child import vllm_api
+
+        classes = vllm_api.platform_classes()
+    except Exception as error:
+        traceback.print_exc()
+        return Stack((), {"suite": __version__}, import_error=f"{type(error).__name__}: {error}")
+
+    backend = backend_for(classes)
+    if backend and backend.forkable:
+        vllm_api.preload()
+    plugins = [point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group)]
+    build = {point.dist.name: point.dist.version for point in plugins if point.dist}
+    for package in backend.packages if backend else ():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            build[package] = metadata.version(package)
+    build |= {
+        "vllm": vllm_api.version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "suite": __version__,
+        "driver": _drivers(),
+        "source": source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
+    }
+    return Stack(classes, build, *vllm_api.devices(), model_sources=vllm_api.model_sources())
+
+
+def _drivers() -> str:
+    files = {name: Path("/sys/module", name, "version") for name in DRIVER_VERSIONS}
+    return ", ".join(f"{name} {file.read_text().strip()}" for name, file in files.items() if file.exists())

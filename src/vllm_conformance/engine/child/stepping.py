@@ -1,0 +1,128 @@
+"""Feeds a workload to an engine step by step, and records what came back."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vllm_conformance.core.errors import Timeout
+from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run, Step
+from vllm_conformance.engine.child.vllm_api import OfflineEngine
+
+# An engine that takes this many steps in a row without giving a token will never give one.
+IDLE_STEPS = 2000
+_run_numbers = itertools.count()
+
+
+@dataclass
+class _Output:
+    tokens: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+@dataclass
+class _Pending:
+    row: int
+    request: Request
+    outputs: list[_Output]
+    prompt_logprobs: list[Any] = field(default_factory=list)
+    cached_tokens: int = 0
+
+    @property
+    def started(self) -> bool:
+        return any(output.tokens for output in self.outputs)
+
+    def take(self, result: Any, step: int) -> None:
+        # The final result may repeat the prompt's logprobs.
+        self.prompt_logprobs = self.prompt_logprobs or list(result.prompt_logprobs or ())
+        self.cached_tokens = self.cached_tokens or result.num_cached_tokens or 0
+        for delta in result.outputs:
+            # A sample too many runs into the last one, which then fails on its length.
+            output = self.outputs[min(delta.index, len(self.outputs) - 1)]
+            output.tokens += delta.token_ids
+            output.steps += [step] * len(delta.token_ids)
+            output.logprobs += delta.logprobs or ()
+            output.finish_reason = delta.finish_reason
+
+    def completions(self) -> list[Completion]:
+        return [
+            Completion(
+                self.request,
+                self.row,
+                tuple(output.tokens),
+                output.finish_reason,
+                tuple(output.steps),
+                _pack(output.logprobs, output.tokens),
+                _pack(self.prompt_logprobs[1:], self.request.prompt[1:]),
+                self.cached_tokens,
+            )
+            for output in self.outputs
+        ]
+
+
+def _pack(positions: Sequence[Any], tokens: Sequence[int]) -> Logprobs | None:
+    """A token without a logprob keeps NaN, so that the checks see the gap."""
+    if not positions:
+        return None
+    ids = np.full((len(positions), 1 + max(len(entries or ()) for entries in positions)), -1)
+    values = np.full(ids.shape, np.nan, np.float32)
+    for position, (entries, token) in enumerate(zip(positions, tokens, strict=False)):
+        row = {token: np.nan} | {other: entry.logprob for other, entry in (entries or {}).items()}
+        ids[position, : len(row)] = list(row)
+        values[position, : len(row)] = list(row.values())
+    return Logprobs(ids, values)
+
+
+def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat: Callable[[], None]) -> Run:
+    run_number = next(_run_numbers)
+    everyone = {
+        f"{run_number}.{row}": _Pending(row, request, [_Output() for _ in range(request.n)])
+        for row, request in enumerate(requests)
+    }
+    waiting = sorted(everyone, key=lambda name: everyone[name].request.arrives)
+    live: dict[str, _Pending] = {}
+    steps: list[Step] = []
+    idle = 0
+    while waiting or live:
+        due = len(steps) if live else max(len(steps), everyone[waiting[0]].request.arrives)
+        while waiting and everyone[waiting[0]].request.arrives <= due:
+            name = waiting.pop(0)
+            live[name] = everyone[name]
+            engine.add(name, live[name].request)
+        started = {name for name, pending in live.items() if pending.started}
+        prefilling = len(live) - len(started)
+
+        if watch:
+            engine.on_ranks("start_watching")
+        began = time.perf_counter()
+        results = engine.step()
+        seconds = time.perf_counter() - began
+        signals = tuple(engine.on_ranks("stop_watching")) if watch else ()
+
+        for result in results:
+            pending = everyone[result.request_id]
+            pending.take(result, len(steps))
+            limit = pending.request.abort_after
+            # An engine that ignores max_tokens is cut short, and fails on the length.
+            overrun = any(len(output.tokens) > pending.request.max_tokens for output in pending.outputs)
+            if result.finished:
+                live.pop(result.request_id, None)
+            elif overrun or (limit is not None and len(pending.outputs[0].tokens) >= limit):
+                engine.abort(result.request_id)
+                live.pop(result.request_id, None)
+        decoding = len(started.intersection(result.request_id for result in results))
+        steps.append(Step(seconds, decoding, prefilling, signals))
+        idle = 0 if results else idle + 1
+        if idle > IDLE_STEPS:
+            raise Timeout(f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished.")
+        beat()
+
+    completions = tuple(done for pending in everyone.values() for done in pending.completions())
+    return Run(completions, tuple(steps), engine.counted_since_asked())

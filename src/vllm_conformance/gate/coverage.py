@@ -1,0 +1,124 @@
+"""Whether a set of reports is the whole of what was planned, once, from one build a backend."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, differences, proves_something
+from vllm_conformance.results.reader import Report, backend_of
+from vllm_conformance.results.records import Record, to_json
+from vllm_conformance.results.text import counted, some_of
+
+_MOST_SHARDS_NAMED = 20
+
+
+def refusals(reports: Sequence[Report]) -> list[str]:
+    """Why these reports cannot be read as one result. Missing shards are asked about apart."""
+    lines = [defect for report in reports for defect in defects(report)]
+    lines += [
+        f"{report.directory}: the report does not say which build of {backend} it tested"
+        for report in reports
+        for backend, cases in cases_by_backend([report]).items()
+        if backend not in _active_backends(report) and proves_something(cases)
+    ]
+    lines += [
+        f"{report.directory}: the report is empty: it plans no case"
+        for report in reports
+        if report.ended and not report.plan and not report.shard
+    ]
+    return [*lines, *_overlaps(reports), *build_mismatches(reports), *_unproved(reports)]
+
+
+def missing_shards(reports: Sequence[Report]) -> list[str]:
+    runs = list(_sharded_runs(reports))
+    incomplete = [(total, run) for total, run in runs if len(_shard_numbers(run)) < total]
+    lines = []
+    for total, run in incomplete:
+        present = _shard_numbers(run)
+        absent = (f"{number}/{total}" for number in range(1, total + 1) if number not in present)
+        named = list(islice(absent, _MOST_SHARDS_NAMED))
+        unnamed = total - len(present) - len(named)
+        line = f"missing shard {', '.join(named)}{f' and {unnamed:,} more' if unnamed else ''}"
+        line += f" of the run in {some_of([str(report.directory) for report in run])}"
+        for other_total, (other, *_) in incomplete:
+            changes = differences({**run[0].selection, "shards": total}, {**other.selection, "shards": other_total})
+            if changes:
+                line += f"; {other.directory} belongs to another run ({'; '.join(changes)})"
+                break
+        lines.append(line)
+    return lines
+
+
+def shortfalls(reports: Sequence[Report], profile: str, required: Callable[[str], Sequence[str]]) -> list[str]:
+    """What the reports lack of a profile's whole case list, for each backend that they hold."""
+    recorded = {case["id"] for report in reports for case in report.cases}
+    lines = []
+    for backend in sorted({backend_of(case_id) for report in reports for case_id in report.plan}):
+        if absent := [case_id for case_id in required(backend) if case_id not in recorded]:
+            lines.append(
+                f"{backend}: the {profile} profile requires {counted(len(absent), 'more case')}: {some_of(absent)}"
+            )
+    if profile == "release":
+        # Selectors can widen a smaller profile to the same ids, but not to the same samples.
+        lines += [
+            f"{report.directory}: run with the {report.selection['profile']} profile, "
+            "which takes smaller samples than release"
+            for report in reports
+            if report.selection.get("profile") not in (None, "release")
+        ]
+    return lines
+
+
+def cases_by_backend(reports: Sequence[Report]) -> dict[str, list[Record]]:
+    found: defaultdict[str, list[Record]] = defaultdict(list)
+    for report in reports:
+        for case in report.cases:
+            found[backend_of(case["id"])].append(case)
+    return dict(sorted(found.items()))
+
+
+def _unproved(reports: Sequence[Report]) -> list[str]:
+    # By backend and not by report: with more shards than models, a shard rightly gets no case.
+    backends = cases_by_backend(reports)
+    if not backends:
+        return [f"{some_of([str(report.directory) for report in reports])}: {NOTHING_PROVED}"]
+    return [f"{name}: {NOTHING_PROVED}" for name, cases in backends.items() if not proves_something(cases)]
+
+
+def _overlaps(reports: Sequence[Report]) -> list[str]:
+    owners: dict[str, int] = {}
+    shared: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+    for position, report in enumerate(reports):
+        for case_id in report.plan:
+            if (owner := owners.setdefault(case_id, position)) != position:
+                shared[owner, position].append(case_id)
+    return [
+        f"{reports[later].directory} duplicates {counted(len(ids), 'case')} "
+        f"of {reports[earlier].directory}: {some_of(ids)}"
+        for (earlier, later), ids in shared.items()
+    ]
+
+
+def _sharded_runs(reports: Sequence[Report]) -> Iterator[tuple[int, list[Report]]]:
+    alike: defaultdict[tuple[int, str], list[Report]] = defaultdict(list)
+    for report in reports:
+        if report.shard:
+            alike[report.shard[1], to_json(sorted(report.selection.items()))].append(report)
+    for (total, _), shards in alike.items():
+        # The same command on two kinds of hardware makes two runs with one selection.
+        stacks = [_active_backends(shard) for shard in shards]
+        if shards[0].selection.get("backends") or not any(stacks):
+            yield total, shards
+            continue
+        for backend in sorted(set().union(*stacks)):
+            yield total, [each for each, own in zip(shards, stacks, strict=True) if backend in own or not own]
+
+
+def _active_backends(report: Report) -> set[str]:
+    return {each["backend"] for each in report.environments if each.get("backend")}
+
+
+def _shard_numbers(run: Sequence[Report]) -> set[int]:
+    return {report.shard[0] for report in run if report.shard}

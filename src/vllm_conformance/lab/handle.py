@@ -1,0 +1,149 @@
+"""The checks' handle on an engine. It boots when first asked something, and again after a crash."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vllm_conformance.backends import Backend, Mode
+from vllm_conformance.backends.declaration import Capability
+from vllm_conformance.core.errors import Crash, EngineFailure, Nonconformance, Timeout, Unsupported
+from vllm_conformance.core.traffic import Adapter, Request, Run
+from vllm_conformance.engine.facts import Compiled, EngineFacts, ServedLayer, WrappingTrial
+from vllm_conformance.lab.lab import Lab
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import Model
+from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.requirements import PLAIN
+
+Result = TypeVar("Result")
+# vLLM lets a backend serve these designs without chunked prefill and prefix caching.
+OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
+# One step, with no decode, no batch of one and no sampling.
+SIMPLEST_PROMPTS = (Request((3, 4, 5, 6, 7), 1), Request((8, 9, 10), 1))
+SERVES_NOTHING = "failure on the simplest prompts"
+
+
+class Engine:
+    def __init__(self, lab: Lab, spec: EngineSpec, overrides: Mapping[str, Any] | None = None) -> None:
+        self._lab, self._spec, self._overrides = lab, spec, overrides or {}
+        self.backend: Backend = spec.backend
+        self.mode: Mode = spec.mode
+        self.model: Model = spec.model
+        self.dtype = spec.dtype
+
+    @property
+    def reference(self) -> Reference:
+        return self._lab.reference(self._spec)
+
+    @property
+    def model_sources(self) -> list[Path]:
+        return [Path(folder) for folder in self._lab.stack().model_sources]
+
+    @property
+    def facts(self) -> EngineFacts:
+        return self._lab.facts(self._spec, self._setup_arguments)
+
+    @property
+    def traits(self) -> frozenset[str]:
+        return self.reference.checkpoint.traits
+
+    @property
+    def baseline(self) -> Engine:
+        """The same model in the backend's eager mode. Asking it for something new stops this engine."""
+        assert self.backend.baseline
+        return Engine(self._lab, replace(self._spec, mode=self.backend.mode(self.backend.baseline)))
+
+    def generate(
+        self, requests: Sequence[Request], *, draw: int = 0, watch: bool = False, keep_prefixes: bool = False
+    ) -> Run:
+        """Serve the requests. `draw` seeds the unseeded ones; `watch` records what ran in each step."""
+        if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
+            raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
+        try:
+            run = self._serve(requests, draw, watch, keep_prefixes)
+        except (Crash, Timeout):
+            self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
+            raise
+        self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
+        return run
+
+    def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
+        running = self._lab.running(self._spec, self._setup_arguments)
+        run: Run = self._lab.ask(running, "generate", list(requests), draw, watch, keep_prefixes)
+        running.time_steps(run)
+        return run
+
+    def _failure_on_simplest_prompts(self) -> EngineFailure | None:
+        """An engine that can serve nothing would otherwise cost a boot for each of its cases."""
+        try:
+            self._serve(SIMPLEST_PROMPTS, 0, False, False)
+        except EngineFailure as failure:
+            return failure
+        self._lab.stop()
+        return None
+
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """Share work between the cases of this engine, within this run."""
+        if (self._spec.name, key) not in self._lab.remembered:
+            self._lab.remembered[self._spec.name, key] = work()
+        result: Result = self._lab.remembered[self._spec.name, key]
+        return result
+
+    def require_enabled(self, feature: Capability) -> None:
+        """Chunked prefill and prefix caching are on by default, so only a declared reason may turn one off."""
+        if reason := self.backend.limits.lacks.get(feature):
+            raise Unsupported(f"Backend {self.backend.name} lacks {feature}: {reason}")
+        if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[feature]:
+            return
+        if designs := sorted(self.traits & OPTIONAL_FOR):
+            raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
+        raise Nonconformance(f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit.")
+
+    def untouched(self) -> None:
+        """Make sure that the engine has served nothing since its warmup."""
+        if self._lab.is_used(self._spec):
+            self._lab.stop()
+
+    def restarted(self, **engine_args: Any) -> Engine:
+        self._lab.stop()
+        return Engine(self._lab, self._spec, engine_args)
+
+    def compilations(self) -> list[Compiled]:
+        """What has compiled on any rank since warmup, or since the last call."""
+        return [compiled for rank in self._on_ranks("compilations") for compiled in rank]
+
+    def blind_probes(self) -> list[str]:
+        return [name for rank in self._on_ranks("blind_probes") for name in rank]
+
+    def cache_limit_hits(self) -> list[str]:
+        return [hit for rank in self._on_ranks("cache_limit_hits") for hit in rank]
+
+    def sees_cache_limit(self) -> bool:
+        return all(self._on_ranks("provoke_cache_limit"))
+
+    def layers(self) -> list[ServedLayer]:
+        layers: list[ServedLayer] = self._on_ranks("layers")[0]
+        return layers
+
+    def try_wrapping(self, request: Request) -> WrappingTrial:
+        try:
+            trial: WrappingTrial = self._ask("try_wrapping", request)
+        finally:
+            self._lab.stop()  # Its layers stay wrapped.
+        return trial
+
+    def remove_adapter(self, adapter: Adapter) -> None:
+        self._ask("remove_adapter", adapter.id)
+
+    def _on_ranks(self, method: str) -> Any:
+        return self._ask("on_ranks", method)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return self._lab.ask(self._lab.running(self._spec, self._setup_arguments), method, *args)
+
+    def _setup_arguments(self) -> Mapping[str, Any]:
+        plain = Engine(self._lab, replace(self._spec, setup=PLAIN))
+        return {**self._spec.setup.engine_args(plain), **self._overrides}

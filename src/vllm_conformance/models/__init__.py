@@ -1,0 +1,1 @@
+"""Recipes, and the checkpoints that are built from them."""

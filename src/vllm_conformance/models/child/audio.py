@@ -1,0 +1,25 @@
+"""What a speech model hears with a request. It follows from the prompt, so no check knows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_conformance.core.traffic import Floats
+
+SAMPLING_RATE = 16000
+NOTES = 10
+
+
+def hears(model_type: str) -> bool:
+    return model_type == "whisper"
+
+
+def clip(prompt: Sequence[int]) -> Floats:
+    """One second of random notes over faint noise."""
+    random = np.random.default_rng(list(prompt))
+    pitches = np.repeat(random.uniform(100, 7000, NOTES), SAMPLING_RATE // NOTES)
+    notes = np.sin(2 * np.pi * pitches * np.arange(SAMPLING_RATE) / SAMPLING_RATE)
+    samples: Floats = (notes / 2 + random.standard_normal(SAMPLING_RATE) / 100).astype(np.float32)
+    return samples

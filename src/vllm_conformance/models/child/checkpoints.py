@@ -1,0 +1,193 @@
+"""Writes tiny checkpoints and adapters, and locates real checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from vllm_conformance.core.digests import json_digest
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.paths import cache_root
+from vllm_conformance.engine.facts import Checkpoint
+from vllm_conformance.models.catalogue import Recipe
+from vllm_conformance.models.child import audio, configs, shrinking, weights
+
+ADAPTER_RANK = 8
+# Not 1, so that an engine that drops the scaling shows.
+ADAPTER_SCALING = 2
+AUDIO_POSITIONS_PER_SECOND = 50
+# The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
+MEMORY_PER_STORED_BYTE = 4
+HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
+
+
+def write_tiny(recipe: Recipe, seed: int) -> Path:
+    config = configs.build_config(recipe)
+    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, weights)]
+    inputs = [
+        config.to_json_string(use_diff=False),
+        seed,
+        transformers.__version__,
+        Path(__file__).read_text(),
+        makers,
+    ]
+    folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
+    if not folder.exists():
+        model = build(config, seed)
+        with _publishing(folder) as staging:
+            save(model, staging)
+    return folder
+
+
+def model_class(config: Any) -> Any:
+    if audio.hears(config.model_type):
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForCausalLM
+
+
+def build(config: Any, seed: int) -> Any:
+    torch.manual_seed(seed)
+    try:
+        model = model_class(config).from_config(config, dtype=torch.float32)
+    except Exception as error:
+        raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
+    weights.randomise(model, seed)
+    return model
+
+
+@contextlib.contextmanager
+def _publishing(folder: Path) -> Iterator[Path]:
+    """The folder appears whole or not at all, even when several workers write it at once."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staging = Path(scratch, "checkpoint")
+        yield staging
+        if not folder.exists():
+            with contextlib.suppress(OSError):
+                staging.rename(folder)
+
+
+def save(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    words = {f"t{token:03}": token for token in range(model.config.get_text_config().vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="t000"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002").save_pretrained(folder)
+    if audio.hears(model.config.model_type):
+        feature_extractor(model.config).save_pretrained(folder)
+
+
+def feature_extractor(config: Any) -> Any:
+    seconds = config.max_source_positions // AUDIO_POSITIONS_PER_SECOND
+    return transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds)
+
+
+def locate(selector: str) -> Path:
+    if Path(selector).is_dir():
+        return Path(selector)
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    listed = {}
+    with contextlib.suppress(Exception):  # Offline, the files may still be in the cache.
+        files = huggingface_hub.model_info(selector, files_metadata=True).siblings
+        listed = {file.rfilename: file.size or 0 for file in files}
+    require_memory(selector, listed)  # Before a download that could take hours.
+    try:
+        return Path(huggingface_hub.snapshot_download(selector, allow_patterns=list(HUB_FILES)))
+    except errors.GatedRepoError as error:
+        raise UsageError(f"model {selector} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"model {selector} is not a folder here, and the hub did not give it: {cause}") from error
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+
+
+def require_memory(selector: str, sizes: Mapping[str, int]) -> None:
+    # A checkpoint may hold its weights in several formats, of which one is loaded.
+    stored = max(
+        sum(size for name, size in sizes.items() if name.startswith(stem) and name.endswith(suffix))
+        for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin"))
+    )
+    needed = stored * MEMORY_PER_STORED_BYTE / 2**30
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    if needed > present:
+        raise UsageError(
+            f"model {selector} is too large for the host reference: it needs about {needed:.0f} GiB "
+            f"of memory and the host has {present:.0f}. "
+            "Give --model its config.json to test a tiny model of the same design."
+        )
+
+
+def refuse_remote_code(selector: str, error: Exception) -> None:
+    if "trust_remote_code" in str(error):
+        raise UsageError(f"model {selector} runs code of its own; --trust-remote-code allows that") from error
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        refuse_remote_code(str(folder), error)
+        raise UsageError(f"model {folder}: Transformers cannot read its configuration: {error}") from error
+
+
+def describe(folder: Path, whole: Any) -> Checkpoint:
+    config = whole.get_text_config()
+    layer_types = tuple(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    heads = getattr(config, "num_attention_heads", None)
+    latent = getattr(config, "kv_lora_rank", None)
+    traits = {
+        "encoder-decoder": whole.is_encoder_decoder,
+        "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
+        "mla": latent,
+        "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
+    }
+    stops = [getattr(config, "eos_token_id", None)]
+    with contextlib.suppress(OSError):
+        stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
+    eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
+    return Checkpoint(
+        path=str(folder),
+        vocabulary=config.vocab_size,
+        eos=tuple(sorted(eos)),
+        max_length=getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None),
+        head_size=None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads,
+        window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
+        layer_types=layer_types,
+        traits=frozenset(trait for trait, holds in traits.items() if holds),
+    )
+
+
+def write_adapter(model: Any, seed: int, folder: Path) -> None:
+    """In the layout that PEFT saves."""
+    factors = weights.adapter_factors(model, seed, ADAPTER_RANK)
+    tensors = {
+        f"base_model.model.{name}.lora_{part}.weight": tensor
+        for name, pair in factors.items()
+        for part, tensor in zip("AB", pair, strict=True)
+    }
+    config = {
+        "peft_type": "LORA",
+        "r": ADAPTER_RANK,
+        "lora_alpha": ADAPTER_RANK * ADAPTER_SCALING,
+        "target_modules": sorted({name.rpartition(".")[2] for name in factors}),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    # Replaced, not rewritten: an engine may still have the old file mapped.
+    save_file(tensors, folder / "next")
+    (folder / "next").replace(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -1,0 +1,49 @@
+"""Turns a recipe into a Transformers configuration."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import transformers
+
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.catalogue import Recipe, starting_point
+from vllm_conformance.models.child.shrinking import parameters, shrunk
+
+# What a recipe gets unless it says otherwise, wherever its architecture has the parameter.
+DEFAULTS = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def build_config(recipe: Recipe) -> Any:
+    if recipe.model_type not in transformers.CONFIG_MAPPING:
+        raise UsageError(
+            f"Transformers {transformers.__version__} has no model_type {recipe.model_type!r}; "
+            "a recipe cannot use remote code"
+        )
+    config_class = transformers.CONFIG_MAPPING[recipe.model_type]
+    known = parameters(config_class)
+    given = copy.deepcopy(dict(recipe.config))
+    unknown = sorted(given.keys() - known)
+    if unknown and not recipe.shrink:
+        raise UsageError(
+            f"{recipe.model_type} has no parameter {', '.join(unknown)}; valid: {', '.join(sorted(known))}"
+        )
+    try:
+        if recipe.shrink:
+            return shrunk(config_class(**given or starting_point(recipe.model_type)), DEFAULTS)
+        return config_class(**{key: value for key, value in DEFAULTS.items() if key in known} | given)
+    except Exception as error:
+        raise UsageError(f"Transformers refuses the {recipe.model_type} configuration: {error}") from error

@@ -1,0 +1,1 @@
+"""Which cases exist: requirements, features, profiles, selectors and shards."""

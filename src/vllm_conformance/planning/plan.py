@@ -1,0 +1,127 @@
+"""Turns a selection into cases, in the order that boots the fewest engines."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from vllm_conformance.backends import Backend, Mode, known_backends
+from vllm_conformance.core.cases import FEATURE_FAMILIES, OPTIONAL, CaseId
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.catalogue import Model, built_in_models, hub_model
+from vllm_conformance.planning.requirements import PLAIN, Requirement, Scope, all_requirements
+from vllm_conformance.planning.selection import Selection
+
+# vLLM refuses these in float16, on every backend.
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    backend: Backend
+    model: Model
+    mode: Mode
+    dtype: str
+    requirement: Requirement
+
+    @cached_property
+    def id(self) -> CaseId:
+        return CaseId(self.backend.name, self.model.name, self.mode.name, self.dtype, self.requirement.id)
+
+    def command(self, selection: Selection, *more: str) -> str:
+        """The command that runs this case alone."""
+        words = ["vllm-conformance", "run", "--backend", self.backend.name, "--model", self.model.selector]
+        words += ["--mode", self.mode.name, "--dtype", self.dtype, "--check", self.requirement.id]
+        if selection.profile == "release":
+            words += ["--profile", "release"]
+        if selection.seed:
+            words += ["--seed", str(selection.seed)]
+        return shlex.join([*words, *more])
+
+
+def plan(selection: Selection) -> list[Case]:
+    """The selection's cases on its backends, or on every known backend if it names none."""
+    backends = [known_backends()[name] for name in selection.backends or known_backends()]
+    cases = [case for backend in backends for case in _cases(backend, selection)]
+    if not selection.shard:
+        return cases
+    index, count = selection.shard
+    groups = set(sorted({case.id.group for case in cases})[index - 1 :: count])
+    return [case for case in cases if case.id.group in groups]
+
+
+def idle_selectors(selection: Selection) -> list[str]:
+    """Warnings for what was asked for and has no case. A backend must not vanish so, or its absence would pass."""
+    ids = [case.id for case in plan(replace(selection, shard=None))]
+    planned = {part for id in ids for part in (id.backend, id.model, id.mode, id.dtype, id.family, id.requirement)}
+    for backend in selection.backends:
+        if ids and backend not in planned:
+            raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
+    names = (
+        *(model.name for model in selection.models),
+        *selection.modes,
+        *selection.dtypes,
+        *selection.checks,
+    )
+    return [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
+
+
+def whole_profile(backend: str, profile: str, models: Sequence[Model] = ()) -> list[str]:
+    if backend not in known_backends():
+        raise UsageError(f"unknown backend {backend!r}; valid: {', '.join(known_backends())}")
+    return [str(case.id) for case in plan(Selection(profile, (backend,), tuple(models)))]
+
+
+def default_models(backend: Backend) -> list[Model]:
+    return [hub_model(hub_id) for hub_id in backend.checkpoints] or list(built_in_models().values())
+
+
+def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
+    models = selection.models or default_models(backend)[: 1 if selection.profile == "smoke" else None]
+    dtypes = selection.dtypes or backend.dtypes[: None if selection.profile == "release" else 1]
+    modes = sorted(backend.modes, key=lambda mode: mode.name != backend.baseline)
+    requirements = _requirements(selection)
+    first_model = default_models(backend)[0]
+    for model in models:
+        refused = "float16" if model.recipe and model.recipe.model_type in NO_FLOAT16 else None
+        for dtype in (dtype for dtype in dtypes if dtype in backend.dtypes and dtype != refused):
+            for mode in modes:
+                scope = Scope(backend, model, mode, selection.profile)
+                for requirement in requirements:
+                    if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
+                        yield Case(backend, model, mode, dtype, requirement)
+
+
+def _requirements(selection: Selection) -> list[Requirement]:
+    def wanted(requirement: Requirement) -> bool:
+        if requirement.id in OPTIONAL:
+            return requirement.id in selection.extras
+        if selection.checks:
+            return not {requirement.id, requirement.family}.isdisjoint(selection.checks)
+        return selection.profile != "smoke" or requirement.family not in FEATURE_FAMILIES
+
+    chosen = filter(wanted, all_requirements().values())
+    return sorted(chosen, key=lambda each: (each.setup != PLAIN, each.setup.name, each.stage))
+
+
+def _selected(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
+    backend, model, mode = scope.backend, scope.model, scope.mode
+    feature = requirement.family in FEATURE_FAMILIES and requirement.id not in OPTIONAL
+    if not set(model.lacks).isdisjoint([requirement.family, *requirement.needs]):
+        return False
+    if selection.modes and mode.name not in selection.modes:
+        return False
+    if selection.profile == "release":
+        return True
+
+    core = model.core or first_model or bool(selection.models)
+    main_mode = bool(selection.modes) or mode.name in (backend.baseline, backend.default_mode)
+    if selection.profile == "smoke" and not main_mode:
+        # `dispatch` exists in one mode only, so asking for it asks for that mode.
+        return requirement.family == "dispatch" and bool(selection.checks)
+    if feature:
+        asked_for = first_model or bool(selection.models and selection.checks)
+        return asked_for and (main_mode or requirement.setup == PLAIN)
+    return core or not (requirement.costly or (mode.name == "stock" and not main_mode))

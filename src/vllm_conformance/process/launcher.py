@@ -1,0 +1,113 @@
+"""The parent of every other child. It may import vLLM once, so that its forks need not."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from vllm_conformance.engine.child import toolchain as inductor_startup
+from vllm_conformance.engine.facts import Stack
+from vllm_conformance.process.service import Service
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules live as long as the process, and searching them for garbage is a fifth of importing vLLM."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class LauncherService(Service):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._children: set[int] = set()
+        self._started_with = dict(os.environ)
+
+    def inspect(self) -> Stack:
+        from vllm_conformance.engine.child.stack import inspect_stack
+
+        with _importing():
+            return inspect_stack()
+
+    def probe_toolchain(self, cache: str) -> None:
+        inductor_startup.probe_toolchain(cache)
+
+    def fork(self, service: str, environment: dict[str, str], log: str) -> int:
+        with socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
+            _, [descriptor], _, _ = socket.recv_fds(channel, 1, 1)
+        sys.stdout.flush()
+        pid = os.fork()
+        if not pid:
+            self._become(service, environment, log, descriptor)
+        os.close(descriptor)
+        self._children.add(pid)
+        return pid
+
+    def _become(self, service: str, environment: dict[str, str], log: str, descriptor: int) -> NoReturn:
+        status = 1
+        try:
+            os.setsid()
+            self.connection.close()
+            os.set_inheritable(descriptor, False)
+            output = os.open(log, os.O_WRONLY | os.O_APPEND)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            # Variables that importing vLLM set stay, as they would in a process of its own.
+            for name in self._started_with.keys() - environment.keys():
+                os.environ.pop(name, None)
+            os.environ.update(environment.items() - self._started_with.items())
+            with _importing():
+                service_class = pkgutil.resolve_name(service)
+            service_class(Connection(descriptor)).serve()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            sys.stdout.flush()
+            os._exit(status)
+
+    def exit_status(self, pid: int) -> int | None:
+        # The child stays unreaped until `end`, so that its id cannot pass to a stranger's process.
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    def end(self, pid: int, grace: float) -> None:
+        deadline = time.monotonic() + grace
+        # Anything from pytest at this point means that it has hung up, and waits no longer.
+        while self.exit_status(pid) is None and time.monotonic() < deadline and not self.connection.poll():
+            time.sleep(0.01)
+        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        self._children.remove(pid)
+
+    def close(self) -> None:
+        for pid in list(self._children):
+            self.end(pid, grace=0)
+
+
+def main(descriptor: int) -> NoReturn:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.set_inheritable(descriptor, False)
+    LauncherService(Connection(descriptor)).serve()
+    os._exit(0)

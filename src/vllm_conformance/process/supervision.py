@@ -1,0 +1,144 @@
+"""Supervised child processes: each has a deadline, a log, and an end."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from vllm_conformance.core.errors import Crash, SuiteError, Timeout
+from vllm_conformance.core.paths import PACKAGE
+
+POLL_SECONDS = 0.5
+# Time for an engine to release its device before its process group is killed.
+GRACE_SECONDS = 15.0
+# The package goes last on the path, so that it shadows nothing in the user's stack. The current folder
+# goes off it, or a vLLM source tree there would replace the installed vLLM.
+BOOTSTRAP = (
+    "import sys; sys.path = [p for p in sys.path if p] + [sys.argv[1]]; "
+    "from vllm_conformance.process.launcher import main; main(int(sys.argv[2]))"
+)
+
+
+class Peer:
+    """One end of a conversation with a process, which answers `("done", value)` or `("raised", text)`."""
+
+    pid: int
+
+    def __init__(self, connection: Connection, log: Path) -> None:
+        self.connection = connection
+        self.log = log
+
+    def exit_status(self) -> int | None:
+        raise NotImplementedError
+
+    def ask(self, method: str, *args: Any, deadline: float, waiting: Callable[[], None] = lambda: None) -> Any:
+        self.send(method, *args)
+        return self.receive(deadline, waiting)
+
+    def send(self, method: str, *args: Any) -> None:
+        try:
+            self.connection.send((method, args))
+        except OSError:
+            raise self._death() from None
+
+    def receive(self, deadline: float, waiting: Callable[[], None] = lambda: None) -> Any:
+        """Wait for the answer. The deadline is for silence: each heartbeat starts it again."""
+        heard = time.monotonic()
+        while True:
+            waiting()
+            if self.connection.poll(POLL_SECONDS):
+                try:
+                    kind, value = self.connection.recv()
+                except (EOFError, OSError):
+                    raise self._death() from None
+                if kind == "done":
+                    return value
+                if kind == "raised":
+                    raise value
+                heard = time.monotonic()
+            elif self.exit_status() is not None and not self.connection.poll():
+                # Its own children may hold the connection open.
+                raise self._death()
+            elif time.monotonic() - heard > deadline:
+                os.kill(self.pid, signal.SIGUSR1)  # It writes its stacks to the log.
+                time.sleep(POLL_SECONDS)
+                raise Timeout(f"The engine hung.\nIt was silent for {deadline:g} s.")
+
+    def _death(self) -> Crash:
+        time.sleep(POLL_SECONDS)
+        status = self.exit_status()
+        how = f"exit status {status}"
+        if status is not None and status < 0:
+            how = signal.strsignal(-status) or f"signal {-status}"
+        return Crash(f"The engine's process died.\nCause: {how}.")
+
+    def log_tail(self, lines: int = 12) -> str:
+        text = self.log.read_text(encoding="utf-8", errors="replace")
+        return "\n".join(f"  | {line[:300]}" for line in text.splitlines()[-lines:])
+
+
+class Launcher(Peer):
+    """Forks the other children, and kills them all when this process goes, however it goes."""
+
+    def __init__(self, environment: Mapping[str, str], log: Path) -> None:
+        ours, theirs = Pipe()
+        super().__init__(ours, log)
+        with log.open("ab") as output, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", BOOTSTRAP, str(PACKAGE.parent), str(theirs.fileno())],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def fork(self, service: str, environment: Mapping[str, str], log: Path) -> Child:
+        ours, theirs = Pipe()
+        log.touch()
+        self.send("fork", service, dict(environment), str(log))
+        with theirs, socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
+            socket.send_fds(channel, [b"."], [theirs.fileno()])
+        return Child(ours, log, self, self.receive(GRACE_SECONDS * 4))
+
+    def manage(self, method: str, *args: Any) -> Any:
+        try:
+            return self.ask(method, *args, deadline=GRACE_SECONDS * 4)
+        except (Crash, Timeout) as failure:
+            raise SuiteError(f"The suite's launcher process was lost.\n{self.log_tail()}") from failure
+
+    def close(self) -> None:
+        self.connection.close()
+        try:
+            self._process.wait(3)
+        except subprocess.TimeoutExpired:  # Still importing, so it has forked nothing.
+            os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+class Child(Peer):
+    def __init__(self, connection: Connection, log: Path, launcher: Launcher, pid: int) -> None:
+        super().__init__(connection, log)
+        self._launcher = launcher
+        self.pid = pid
+
+    def exit_status(self) -> int | None:
+        status: int | None = self._launcher.manage("exit_status", self.pid)
+        return status
+
+    def end(self, gently: bool = True) -> None:
+        self.connection.close()
+        self._launcher.manage("end", self.pid, GRACE_SECONDS if gently else 0)

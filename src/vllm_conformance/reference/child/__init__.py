@@ -1,0 +1,1 @@
+"""What runs in the reference's process, which never imports vLLM."""

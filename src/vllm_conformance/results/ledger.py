@@ -1,0 +1,149 @@
+"""Writes a report as the run goes, so that a killed run leaves everything it had found."""
+
+from __future__ import annotations
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path, PurePosixPath
+from typing import Any, TextIO
+
+from vllm_conformance import __version__
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.results.files import LOGS, RESULTS, VIEWS, refusing_os_errors, replace_file
+from vllm_conformance.results.reader import Report, cell_of, finished_cases, read_report
+from vllm_conformance.results.records import FORMAT, Record, to_json
+
+_LOCK = ".lock"
+# Names the logs that the report wrote, so that overwriting spares anyone else's files in logs/.
+_LOG_INDEX = f"{LOGS}/index.txt"
+
+
+def check_vacant(directory: Path | str) -> None:
+    directory = Path(directory)
+    with refusing_os_errors(directory):
+        if directory.exists() and not directory.is_dir():
+            raise UsageError(f"{directory} is a file, and a report is a folder")
+        for name in (RESULTS, *VIEWS, _LOG_INDEX):
+            if (directory / name).exists():
+                raise UsageError(
+                    f"{directory} already holds a report ({name}); name another folder, or pass --overwrite or --resume"
+                )
+
+
+class Ledger:
+    """The one writer of a report's folder. Get one from `create` or `resume`."""
+
+    def __init__(self, directory: Path, lock: TextIO) -> None:
+        self.directory = directory
+        self._lock = lock
+        self._logs = _indexed_logs(directory)
+        self._results = (directory / RESULTS).open("a", encoding="utf-8")
+
+    @classmethod
+    def create(cls, directory: Path | str, overwrite: bool = False) -> Ledger:
+        directory = Path(directory)
+        with _locking(directory) as lock:
+            if not overwrite:
+                check_vacant(directory)
+            for name in (*_indexed_logs(directory), _LOG_INDEX, *VIEWS, RESULTS):
+                (directory / name).unlink(missing_ok=True)
+            ledger = cls(directory, lock)
+            ledger.write(_opening())
+            return ledger
+
+    @classmethod
+    def resume(cls, directory: Path | str) -> Ledger:
+        """Drop what the resumed run will write again: unfinished cells, problems and the end."""
+        directory = Path(directory)
+        if not (directory / RESULTS).is_file():
+            raise UsageError(f"{directory} holds no {RESULTS} to resume")
+        with _locking(directory) as lock:
+            kept = _records_to_keep(read_report(directory)) or [_opening()]
+            replace_file(directory / RESULTS, "".join(f"{to_json(record)}\n" for record in kept))
+            for name in VIEWS:
+                (directory / name).unlink(missing_ok=True)
+            return cls(directory, lock)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        self._results.write(f"{to_json(dict(record))}\n")
+        self._results.flush()
+
+    def append_log(self, relative_path: Path | str, text: str) -> str:
+        """Append to a file under logs/, named with or without that prefix. Returns its path in the report."""
+        name = str(relative_path)
+        if not name.startswith(f"{LOGS}/"):
+            name = str(PurePosixPath(LOGS, name))
+        if not _is_log(name):
+            raise UsageError(f"the log {relative_path} would lie outside {self.directory / LOGS}")
+        (self.directory / name).parent.mkdir(parents=True, exist_ok=True)
+        if name not in self._logs:
+            self._logs.add(name)
+            _append(self.directory / _LOG_INDEX, f"{name}\n")
+        _append(self.directory / name, text)
+        return name
+
+    def close(self, interrupted: bool = False, seconds: Mapping[str, float] | None = None) -> None:
+        with self._lock, self._results:
+            self.write(
+                {
+                    "type": "end",
+                    "finished": _now(),
+                    "interrupted": interrupted,
+                    "seconds": dict(seconds or {}),
+                }
+            )
+
+
+@contextmanager
+def _locking(directory: Path) -> Iterator[TextIO]:
+    """Lock the folder; the lock outlives the block unless the block fails."""
+    with refusing_os_errors(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = (directory / _LOCK).open("a", encoding="utf-8")
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another run is writing its report to {directory}") from None
+            yield lock
+        except BaseException:
+            lock.close()
+            raise
+
+
+def _records_to_keep(report: Report) -> list[Record]:
+    cases = finished_cases(report)
+    cells = {cell_of(case_id) for case_id in cases}
+    return [
+        record
+        for record in report.records
+        if record["type"] not in ("problem", "end")
+        and (record["type"] != "case" or record["id"] in cases)
+        and (record["type"] != "cell" or record["cell"] in cells)
+    ]
+
+
+def _indexed_logs(directory: Path) -> set[str]:
+    index = directory / _LOG_INDEX
+    names = index.read_text(encoding="utf-8", errors="replace").splitlines() if index.is_file() else []
+    return set(filter(_is_log, names))
+
+
+def _is_log(name: str) -> bool:
+    parts = PurePosixPath(name).parts
+    return len(parts) > 1 and parts[0] == LOGS and ".." not in parts
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8", errors="replace") as file:
+        file.write(text)
+
+
+def _opening() -> Record:
+    return {"type": "run", "format": FORMAT, "suite": __version__, "started": _now()}
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -1,0 +1,131 @@
+"""Reads results.jsonl, whole or as a killed run left it."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.results.files import RESULTS, refusing_os_errors
+from vllm_conformance.results.records import FORMAT, Record, check_shape
+
+MAX_REPORT_BYTES = 1 << 30
+_OPENING = b'{"type":"run"'
+
+
+@dataclass
+class Report:
+    directory: Path
+    records: list[Record] = field(default_factory=list)
+    plan: list[str] = field(default_factory=list)
+    selection: Record = field(default_factory=dict)
+    shard: tuple[int, int] | None = None
+    environments: list[Record] = field(default_factory=list)
+    cases: list[Record] = field(default_factory=list)
+    cells: list[Record] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    torn: bool = False
+    """The file stops in the middle of a line."""
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.records) and self.records[-1]["type"] == "end" and not self.torn
+
+    @property
+    def interrupted(self) -> bool:
+        return self.ended and bool(self.records[-1].get("interrupted"))
+
+    def of_type(self, kind: str) -> list[Record]:
+        return [record for record in self.records if record["type"] == kind]
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        match record["type"]:
+            case "case":
+                self.cases.append(record)
+            case "cell":
+                self.cells.append(record)
+            case "environment":
+                self.environments.append(record)
+            case "problem":
+                self.problems.append(record["message"])
+            case "plan":
+                self.plan = record["cases"]
+                self.selection = record.get("selection") or {}
+                self.shard = tuple(record["shard"]) if record.get("shard") else None
+
+
+def read_report(directory: Path | str) -> Report:
+    report = Report(Path(directory))
+    path = report.directory / RESULTS
+    with refusing_os_errors(path):
+        _check_readable(path)
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    _take_line(report, line)
+                except (ValueError, RecursionError) as error:
+                    raise UsageError(f"{path}:{number}: {error}") from error
+    return report
+
+
+def finished_cases(report: Report) -> set[str]:
+    """The ids in those cells whose planned cases are all there, once each."""
+    recorded = Counter(case["id"] for case in report.cases)
+    unfinished = {cell_of(case_id) for case_id in report.plan if recorded[case_id] != 1}
+    return {case_id for case_id in report.plan if cell_of(case_id) not in unfinished}
+
+
+def cell_of(case_id: str) -> str:
+    return case_id.rpartition("/")[0]
+
+
+def backend_of(case_id: str) -> str:
+    return case_id.partition("/")[0]
+
+
+def _check_readable(path: Path) -> None:
+    directory = path.parent
+    if directory.is_file():
+        raise UsageError(f"{directory} is a file; name the folder that holds {RESULTS}")
+    if not directory.is_dir():
+        raise UsageError(f"{directory}: no such folder")
+    if not path.is_file():
+        nested = any(directory.glob(f"*/{RESULTS}"))
+        hint = f"; its subfolders do, so name them: {directory}/*" if nested else ""
+        raise UsageError(f"{directory} holds no {RESULTS}{hint}")
+    if path.stat().st_size > MAX_REPORT_BYTES:
+        raise UsageError(f"{path} is larger than the limit for a report, {MAX_REPORT_BYTES >> 20} MiB")
+
+
+def _take_line(report: Report, line: bytes) -> None:
+    if line.isspace():
+        return
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+    except ValueError as error:
+        if not line.endswith(b"\n") and (report.records or _starts_a_report(line)):
+            report.torn = True
+            return
+        what = "a damaged report" if report.records else "not a report"
+        raise ValueError(f"{what}: the line is not JSON in UTF-8 ({error})") from error
+    if not report.records:
+        _check_opening(record)
+    check_shape(record)
+    report.add(record)
+
+
+def _starts_a_report(fragment: bytes) -> bool:
+    return _OPENING.startswith(fragment.replace(b" ", b"")[: len(_OPENING)])
+
+
+def _check_opening(record: object) -> None:
+    if not isinstance(record, dict) or record.get("type") != "run":
+        raise ValueError("not a report: it does not start with a record of type 'run'")
+    if record.get("format") != FORMAT:
+        raise ValueError(
+            f"the report has format {record.get('format')!r} and this vllm-conformance reads "
+            f"format {FORMAT}; a newer format needs a newer vllm-conformance"
+        )

@@ -1,0 +1,14 @@
+"""Writes the views of one run beside its results."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from vllm_conformance.gate.rule import rule
+from vllm_conformance.results.reader import read_report
+from vllm_conformance.views.folder import write_ruling
+
+
+def write_views(directory: Path | str) -> None:
+    reports = [read_report(directory)]
+    write_ruling(Path(directory), reports, rule(reports, some_shards=True))

@@ -1,0 +1,69 @@
+"""Builds seeded requests that keep within what the backend allows."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from vllm_conformance.core import evidence
+from vllm_conformance.core.traffic import Request
+from vllm_conformance.lab.handle import Engine
+from vllm_conformance.lab.spec import LOGPROBS
+
+# Each sampling rule is checked both ways, as some backends change sampler when logprobs are asked for.
+FORMS = ("logprobs", "tokens")
+# No prompt holds the first ids or the last one, so that a penalty on them can only come from padding.
+FIRST_PROMPT_TOKEN = 3
+RELEASE_SCALE = 4
+
+
+class Workloads:
+    """The same seed and family give the same requests, whichever cases ran before."""
+
+    def __init__(self, engine: Engine, seed: int, family: str, profile: str) -> None:
+        self._engine = engine
+        self._limits = engine.backend.limits
+        self.random = np.random.default_rng([seed, zlib.crc32(family.encode())])
+        # How many times larger than usual a sample should be.
+        self.scale = RELEASE_SCALE if profile == "release" else 1
+
+    @property
+    def vocabulary(self) -> int:
+        return self._engine.reference.checkpoint.vocabulary
+
+    def tokens(self, count: int) -> tuple[int, ...]:
+        return tuple(self.random.integers(FIRST_PROMPT_TOKEN, self.vocabulary - 1, count).tolist())
+
+    def between(self, low: int, high: int) -> int:
+        return int(self.random.integers(low, high + 1))
+
+    def request(self, prompt_length: int, max_tokens: int, **settings: Any) -> Request:
+        return Request(self.tokens(prompt_length), max_tokens, **settings)
+
+    def allows(self, capability: str) -> bool:
+        return capability not in self._limits.lacks
+
+    def logprobs(self, form: str = "logprobs", prompt: bool = False) -> dict[str, Any]:
+        """The settings that ask for logprobs in this form, as far as the backend has them."""
+        if form == "tokens":
+            return {}
+        count = min(LOGPROBS, self._limits.max_logprobs)
+        evidence.note(f"top {count} logprobs")
+        if prompt and not self.allows("prompt-logprobs"):
+            evidence.note("no prompt logprobs on this backend")
+            prompt = False
+        return {"logprobs": count, "prompt_logprobs": count if prompt else None}
+
+    def watched_batches(self, **settings: Any) -> list[list[Request]]:
+        """From one row to as many as the engine takes, and a prompt in two chunks."""
+        facts = self._engine.facts
+        batches = [[self.request(2, 6, **settings) for _ in range(size)] for size in (1, 3, 20, facts.max_sequences)]
+        return [*batches, [self.request(min(250, facts.max_length - 6), 6, **settings)]]
+
+    def edges(self) -> dict[str, int]:
+        """The lengths at which a sequence enters a new block, outgrows the window, or needs a second chunk."""
+        facts, window = self._engine.facts, self._engine.reference.checkpoint.window
+        edges = {"block": facts.block_size, "window": window, "prefill chunk": facts.prefill_chunk}
+        return {name: length for name, length in edges.items() if length}
