@@ -79,7 +79,7 @@ def test_remote_code_runs_only_when_allowed(tmp_path, monkeypatch):
 def test_a_folder_too_large_for_the_host(tmp_path, monkeypatch, name):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / name).write_bytes(bytes(2**12))
-    monkeypatch.setattr("os.sysconf", lambda _: 2**6)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**12))
     with pytest.raises(UsageError, match=r"too large for the host reference.*its config\.json"):
         prepare(tmp_path)
 

@@ -10,9 +10,9 @@ from vllm_conformance.core.errors import Nonconformance, UsageError
 from vllm_conformance.core.traffic import Request, Run, Step
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.environment import base_environment, reportable
-from vllm_conformance.engine.facts import Checkpoint
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.proofs import assert_mode_ran
 from vllm_conformance.workloads.schedules import read_schedule, write_schedule
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vllm_conformance.lab.spec import LOGPROBS
+from vllm_conformance.core.traffic import LOGPROBS
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.assertions import excess
 from vllm_conformance.oracle.audit import Errors, rms
@@ -19,10 +19,10 @@ pytest.importorskip("transformers")
 from vllm_conformance.models.child import (  # noqa: E402
     checkpoints,
     configs,
+    tasks,
     weights,
 )
 from vllm_conformance.reference.child import rounding  # noqa: E402
-from vllm_conformance.reference.child.service import logits_of  # noqa: E402
 
 RECIPES = {name: model.recipe for name, model in built_in_models().items()}
 PROMPT = tuple(np.random.default_rng(0).integers(3, 511, 256).tolist())
@@ -36,6 +36,10 @@ def built(config):
 @functools.cache
 def model_of(name):
     return built(configs.build_config(RECIPES[name]))
+
+
+def logits_of(model, tokens, prompts):
+    return tasks.task_for(model.config).reference_logits(model, tokens, prompts)
 
 
 @torch.no_grad()

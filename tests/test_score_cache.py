@@ -17,8 +17,8 @@ from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.oracle.reference import ReferenceProcess
 from vllm_conformance.reference import score_cache
+from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
 
 pytest.importorskip("transformers")
@@ -41,8 +41,8 @@ def cache(tmp_path_factory):
 def audit(cache, monkeypatch):
     """Audits in a lab of its own, as a new run would. Gives the entry, and whether Transformers was asked."""
     shutil.rmtree(cache / "scores", ignore_errors=True)
-    asked, ask = [], ReferenceProcess.ask
-    monkeypatch.setattr(ReferenceProcess, "ask", lambda *args: asked.append(args) or ask(*args))
+    asked, ask = [], ReferenceClient.ask
+    monkeypatch.setattr(ReferenceClient, "ask", lambda *args: asked.append(args) or ask(*args))
 
     def in_new_lab(done=DONE, model=LLAMA, dtype="bfloat16", settings=None, **options):
         asked.clear()

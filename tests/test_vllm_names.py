@@ -17,9 +17,9 @@ from vllm_conformance.backends import known_backends
 from vllm_conformance.core.paths import PACKAGE
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.engine.environment import FORCED
-from vllm_conformance.engine.facts import Checkpoint
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning.requirements import all_requirements
 
 ARGUMENTS_OF_SET_UPS = (

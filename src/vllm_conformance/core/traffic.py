@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
+# How many of the likeliest tokens a request asks the logprobs of.
+LOGPROBS = 20
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ FORCED = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # The engine stays in the supervised process, where it can be driven step by step.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 # Tiny models gain nothing from more threads, and lose much on a large host.
 MOST_THREADS = 4
@@ -39,9 +37,13 @@ def graph_tag(environment: Mapping[str, str], device: str) -> str:
     return json_digest([switches, device])
 
 
+def is_secret(name: str, value: str) -> bool:
+    return bool(SECRET_NAME.search(name.upper()) or SECRET_VALUE.search(value))
+
+
 def reportable(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(environment.items())
-        if RELEVANT.match(name) and not SECRET_NAME.search(name) and not SECRET_VALUE.search(value)
+        if RELEVANT.match(name) and not is_secret(name, value)
     }

@@ -1,8 +1,10 @@
-"""What the child processes report about the stack, a model and a booted engine."""
+"""What the child processes report about the stack and a booted engine."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_conformance.probes import Compilation
 
@@ -16,23 +18,11 @@ class Stack:
     build: dict[str, str]
     device: str = ""
     device_count: int = 0
+    # Why the platform could not count its devices. Engines then take turns as if it had one.
+    count_error: str = ""
     import_error: str = ""
     # The folders of vLLM and of its platform plugin that hold model code.
     model_sources: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: str
-    vocabulary: int
-    eos: tuple[int, ...]
-    max_length: int | None
-    head_size: int | None
-    window: int | None
-    layer_types: tuple[str, ...]
-    traits: frozenset[str]
-    # Differs whenever the reference could score otherwise: by the files, the code or the CPU.
-    scorer: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,12 @@ class Rank:
     # Compiled models that the boot wrote to vLLM's cache, and read from it.
     models_saved: int
     models_loaded: int
+    # Each of these is empty or None where the worker does not show it.
+    runner: str = ""
+    model_class: str = ""
+    attention_backends: tuple[str, ...] = ()
+    kv_cache_bytes_per_value: int | None = None
+    tensor_parallel_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,39 @@ class EngineFacts:
     tensor_parallel_size: int
 
     ranks: tuple[Rank, ...]
+    # "vllm" or "transformers".
+    model_implementation: str = "vllm"
+    kv_cache_dtype: str = "auto"
+    kv_cache_blocks: int | None = None
+    lora_slots: int = 0
+    speculation_method: str | None = None
+    # What the suite changed in this engine, by name.
+    changes: dict[str, str] = field(default_factory=dict)
+    # The arguments that the engine was given.
+    asked: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def kv_cache_bytes_per_value(self) -> int:
+        """Of the cache's own tensors. Only where no rank shows them does the configuration's word count."""
+        measured = [rank.kv_cache_bytes_per_value for rank in self.ranks if rank.kv_cache_bytes_per_value]
+        dtype = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+        return max(measured, default=1 if "fp8" in dtype else 4 if dtype == "float32" else 2)
+
+    def resolved(self) -> dict[str, Any]:
+        """What vLLM made of the arguments, as a report shows it."""
+        plain = {name: value for name, value in vars(self).items() if name not in ("ranks", "changes", "asked")}
+        return {
+            "attention_backend": _listed(name for rank in self.ranks for name in rank.attention_backends),
+            "runner": _listed(rank.runner for rank in self.ranks),
+            "model_class": _listed(rank.model_class for rank in self.ranks),
+            "ranks": len(self.ranks),
+            "kv_cache_bytes_per_value": self.kv_cache_bytes_per_value,
+            **plain,
+        }
+
+
+def _listed(names: Iterable[str]) -> str | None:
+    return ", ".join(sorted(set(names) - {""})) or None
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,17 @@ from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.core.errors import Crash, EngineFailure, Nonconformance, Timeout, Unsupported
 from vllm_conformance.core.traffic import Adapter, Request, Run
+from vllm_conformance.engine import protocol
 from vllm_conformance.engine.facts import Compiled, EngineFacts, ServedLayer, WrappingTrial
+from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.lab import Lab
+from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import Model
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.requirements import PLAIN
+from vllm_conformance.process.wire import Question
 
 Result = TypeVar("Result")
 # vLLM lets a backend serve these designs without chunked prefill and prefix caching.
@@ -36,7 +41,11 @@ class Engine:
 
     @property
     def reference(self) -> Reference:
-        return self._lab.reference(self._spec)
+        return self._lab.reference(self._spec, lambda: self.facts.max_length)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.reference.checkpoint
 
     @property
     def model_sources(self) -> list[Path]:
@@ -48,7 +57,7 @@ class Engine:
 
     @property
     def traits(self) -> frozenset[str]:
-        return self.reference.checkpoint.traits
+        return self.checkpoint.traits
 
     @property
     def baseline(self) -> Engine:
@@ -71,8 +80,9 @@ class Engine:
         return run
 
     def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
-        running = self._lab.running(self._spec, self._setup_arguments)
-        run: Run = self._lab.ask(running, "generate", list(requests), draw, watch, keep_prefixes)
+        running = self._running()
+        with self._lab.driving(running) as driver:
+            run = driver.generate(protocol.Generate(list(requests), draw, watch, keep_prefixes))
         running.time_steps(run)
         return run
 
@@ -113,36 +123,38 @@ class Engine:
 
     def compilations(self) -> list[Compiled]:
         """What has compiled on any rank since warmup, or since the last call."""
-        return [compiled for rank in self._on_ranks("compilations") for compiled in rank]
+        return [compiled for rank in self._ask(protocol.Compilations()) for compiled in rank]
 
     def blind_probes(self) -> list[str]:
-        return [name for rank in self._on_ranks("blind_probes") for name in rank]
+        return [name for rank in self._ask(protocol.BlindProbes()) for name in rank]
 
     def cache_limit_hits(self) -> list[str]:
-        return [hit for rank in self._on_ranks("cache_limit_hits") for hit in rank]
+        return [hit for rank in self._ask(protocol.CacheLimitHits()) for hit in rank]
 
     def sees_cache_limit(self) -> bool:
-        return all(self._on_ranks("provoke_cache_limit"))
+        return all(self._ask(protocol.ProvokeCacheLimit()))
 
     def layers(self) -> list[ServedLayer]:
-        layers: list[ServedLayer] = self._on_ranks("layers")[0]
-        return layers
+        return self._ask(protocol.Layers())[0]
 
     def try_wrapping(self, request: Request) -> WrappingTrial:
         try:
-            trial: WrappingTrial = self._ask("try_wrapping", request)
+            return self._ask(protocol.TryWrapping(request))
         finally:
             self._lab.stop()  # Its layers stay wrapped.
-        return trial
 
     def remove_adapter(self, adapter: Adapter) -> None:
-        self._ask("remove_adapter", adapter.id)
+        with self._lab.driving(self._running()) as driver:
+            driver.remove_adapter(adapter.id)
 
-    def _on_ranks(self, method: str) -> Any:
-        return self._ask("on_ranks", method)
+    def _ask(self, question: Question[Result]) -> Result:
+        """Look inside the engine, which only the stepwise driver can."""
+        with self._lab.driving(self._running()) as driver:
+            assert isinstance(driver, StepwiseDriver)
+            return driver.ask(question)
 
-    def _ask(self, method: str, *args: Any) -> Any:
-        return self._lab.ask(self._lab.running(self._spec, self._setup_arguments), method, *args)
+    def _running(self) -> Running:
+        return self._lab.running(self._spec, self._setup_arguments)
 
     def _setup_arguments(self) -> Mapping[str, Any]:
         plain = Engine(self._lab, replace(self._spec, setup=PLAIN))

@@ -11,7 +11,11 @@ from pathlib import Path
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import EngineFailure, SuiteError
 from vllm_conformance.engine.facts import Stack
-from vllm_conformance.process.supervision import Child, Launcher
+from vllm_conformance.engine.protocol import InspectStack, ProbeToolchain
+from vllm_conformance.process.supervision import Child, Launcher, log_tail
+from vllm_conformance.reference import client
+
+IMPORTER = "vllm_conformance.engine.child.importer:Importer"
 
 
 class Host:
@@ -47,13 +51,17 @@ class Host:
         self._bare = self._bare or Launcher(self._environment, self.scratch / "launcher.log")
         return self._bare
 
+    def reference_process(self, environment: Mapping[str, str]) -> Child:
+        idle, self.idle_reference = self.idle_reference, None
+        return idle or self.bare().fork(client.SERVICE, environment, self.scratch / "reference.log")
+
     def stack(self, deadline: float, waiting: Callable[[], None] = lambda: None) -> Stack:
         if self._stack is None:
-            self._importer = importer = Launcher(self._environment, self.scratch / "import.log")
+            self._importer = importer = Launcher(self._environment, self.scratch / "import.log", IMPORTER)
             try:
-                self._stack = importer.ask("inspect", deadline=deadline, waiting=waiting)
+                self._stack = importer.ask(InspectStack(), deadline, waiting)
             except (EngineFailure, SuiteError) as failure:
-                self._stack = Stack((), {}, import_error=f"{failure}\n{importer.log_tail()}")
+                self._stack = Stack((), {}, import_error=f"{failure}\n{log_tail(importer.log)}")
             backend = backend_for(self._stack.platform_classes)
             if not (backend and backend.forkable):  # It may hold the device.
                 importer.close()
@@ -68,7 +76,7 @@ class Host:
         if self._importer and not self._toolchain_probed:
             self._toolchain_probed = True
             try:
-                self._importer.ask("probe_toolchain", cache, deadline=deadline, waiting=waiting)
+                self._importer.ask(ProbeToolchain(cache), deadline, waiting)
             except EngineFailure:  # No engine is to blame. Each imports vLLM for itself from now on.
                 self._importer.close()
                 self._importer = None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,20 @@ from vllm_conformance.core.errors import Blocked, EngineFailure, SuiteError, Uns
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import compile_caches
+from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, graph_tag
 from vllm_conformance.engine.facts import EngineFacts, Stack
+from vllm_conformance.engine.protocol import Boot
+from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.host import Host, absence
 from vllm_conformance.lab.running import Running
-from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.oracle.reference import Reference, ReferenceProcess
+from vllm_conformance.lab.spec import MAX_LENGTH, EngineSpec
+from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.process.progress import Progress
+from vllm_conformance.process.supervision import log_tail
+from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
 
-SERVICE = "vllm_conformance.engine.child.service:EngineService"
 SetupArguments = Callable[[], Mapping[str, Any]]
 
 
@@ -46,8 +51,11 @@ class Lab:
         self.environment = base_environment(settings.workers)
         self._host = Host.open(self.environment)
         self._scratch = Path(tempfile.mkdtemp(dir=self._host.scratch))
-        self._references = ReferenceProcess(
-            self._host, self.environment, self.progress, settings.seed, settings.trust_remote_code
+        self._references = ReferenceClient(
+            lambda: self._host.reference_process(self.environment),
+            self.progress,
+            settings.seed,
+            settings.trust_remote_code,
         )
         self._scores = ScoreCache(None if settings.empty_caches else cache_root() / "scores")
         self._running: Running | None = None
@@ -68,8 +76,8 @@ class Lab:
             self._failed_boots[spec.name] = reason
             raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
 
-    def reference(self, spec: EngineSpec) -> Reference:
-        return Reference(self._references, spec.model, spec.dtype, self._scratch, self._scores)
+    def reference(self, spec: EngineSpec, engine_length: Callable[[], int] = lambda: MAX_LENGTH) -> Reference:
+        return Reference(self._references, self._scores, self._scratch, spec.model, spec.dtype, None, engine_length)
 
     def facts(self, spec: EngineSpec, of_setup: SetupArguments) -> EngineFacts:
         if spec.name not in self._facts:
@@ -88,18 +96,20 @@ class Lab:
         self._running = running = self._start(spec, arguments)
         probes = (*spec.backend.probes, *spec.booted_mode.probes)
         sees_layers = "torch-layers" not in spec.backend.limits.lacks
+        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, spec.regional_warmup())
         began = time.monotonic()
         try:
-            with self.progress.during("boot", f"booting {spec.name}") as waiting:
-                boot = ("boot", arguments, probes, sees_layers, spec.regional_warmup())
-                self._facts[spec.name] = running.child.ask(*boot, deadline=self.settings.boot_timeout, waiting=waiting)
+            facts = running.driver.boot(boot)
         except (EngineFailure, SuiteError) as failure:
+            self._records.append(boot_record(spec, checkpoint.task, arguments, None))
             message = self._abandon(running, failure)
             if isinstance(failure, SuiteError):
                 raise SuiteError(message) from None
             self._failed_boots[spec.name] = f"The engine did not boot.\n{message}"
             raise Blocked(self._failed_boots[spec.name]) from None
         running.boot_seconds = time.monotonic() - began
+        self._facts[spec.name] = replace(facts, asked=arguments)
+        self._records.append(boot_record(spec, checkpoint.task, arguments, facts))
         return running
 
     def _start(self, spec: EngineSpec, arguments: Mapping[str, Any]) -> Running:
@@ -124,19 +134,22 @@ class Lab:
                 environment |= resources.enter_context(
                     devices.claim(backend, stack.device_count, ranks, environment, waiting)
                 )
-            child = self._host.launcher_for(backend, mode.env).fork(SERVICE, environment, own / "engine.log")
-            return Running(spec, child, resources.pop_all(), ranks)
+            launcher = self._host.launcher_for(backend, mode.env)
+            timeouts = (self.settings.boot_timeout, self.settings.step_timeout)
+            launch = Launch(spec.name, launcher, environment, own / "engine.log", self.progress, *timeouts)
+            return Running(spec, spec.driver(launch), resources.pop_all(), ranks)
 
-    def ask(self, running: Running, method: str, *args: Any) -> Any:
+    @contextlib.contextmanager
+    def driving(self, running: Running) -> Iterator[Driver]:
+        """An engine that fails in the block is ended, and the failure gains the end of its log."""
         running.used = True
         try:
-            with self.progress.during("serving", f"waiting for {running.spec.name}") as waiting:
-                return running.child.ask(method, *args, deadline=self.settings.step_timeout, waiting=waiting)
+            yield running.driver
         except (EngineFailure, SuiteError) as failure:
             raise type(failure)(self._abandon(running, failure)) from None
 
     def _abandon(self, running: Running, failure: Exception) -> str:
-        message = f"{failure}\nThe end of its log:\n{running.child.log_tail()}"
+        message = f"{failure}\nThe end of its log:\n{log_tail(running.driver.launch.log)}"
         self.stop(gently=False)
         return message
 
@@ -147,7 +160,7 @@ class Lab:
         running, self._running = self._running, None
         if running:
             with running.resources, self.progress.during("shutdown", ""):
-                running.child.end(gently and not running.holds_nothing)
+                running.driver.end(gently and not running.holds_nothing)
                 self._records += [running.new_log(), *([running.record()] if running.boot_seconds else [])]
 
     def forget_model(self) -> None:
@@ -161,7 +174,7 @@ class Lab:
     def close(self) -> None:
         with contextlib.suppress(SuiteError):
             self.stop(gently=False)
-        self._references.release()
+        self._host.idle_reference = self._references.release() or self._host.idle_reference
         self._scores.trim()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()

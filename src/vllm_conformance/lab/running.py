@@ -1,4 +1,4 @@
-"""One booted engine: its process, its log and its timings."""
+"""One booted engine: its driver, its log and its timings."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.core.traffic import Request, Run
+from vllm_conformance.engine.driver import Driver
 from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.process.supervision import Child
 
 
 @dataclass
 class Running:
     spec: EngineSpec
-    child: Child
+    driver: Driver
     # Releases its devices and removes its caches.
     resources: ExitStack
     ranks: int
@@ -35,7 +35,7 @@ class Running:
         self._step_seconds[kind] += [step.seconds for step in run.steps if not step.signals]
 
     def new_log(self) -> dict[str, Any]:
-        with self.child.log.open("rb") as log:
+        with self.driver.launch.log.open("rb") as log:
             log.seek(self._log_sent)
             written = log.read()
         self._log_sent += len(written)

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_conformance.backends import Backend, Mode
-from vllm_conformance.core.traffic import Request
-from vllm_conformance.engine.facts import Checkpoint
+from vllm_conformance.core.traffic import LOGPROBS, Request
+from vllm_conformance.engine.driver import Driver
+from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.models.catalogue import Model
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning.requirements import PLAIN, Setup
 
 MAX_LENGTH = 640
 MAX_SEQUENCES = 72
 PREFILL_CHUNK = 192
-LOGPROBS = 20
 TINY_KV_CACHE_BYTES = 2**27
 REAL_KV_CACHE_BYTES = 2**31
 
@@ -27,6 +28,7 @@ class EngineSpec:
     mode: Mode
     dtype: str
     setup: Setup = PLAIN
+    driver: type[Driver] = StepwiseDriver
 
     @property
     def cell(self) -> str:

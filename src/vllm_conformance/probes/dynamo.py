@@ -14,6 +14,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.eval_frame import OptimizedModule
 
 from vllm_conformance.probes import Calls, Compilation, Probe
+from vllm_conformance.probes.intercept import pass_on
 
 
 def fresh_function() -> Any:
@@ -44,7 +45,7 @@ class History(logging.Handler):
             failures = torch._dynamo.utils.guard_failures[code]
             before = len(failures)
             try:
-                return compile_frame(code, *args, **kwargs)
+                return pass_on(compile_frame, code, *args, **kwargs)
             finally:
                 function = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
                 cause = _guards(failures[before:])

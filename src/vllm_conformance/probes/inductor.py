@@ -10,6 +10,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from vllm_conformance.probes import Calls, Compilation, Probe
 from vllm_conformance.probes.dynamo import fresh_function
+from vllm_conformance.probes.intercept import pass_on
 
 
 class Inductor(Probe):
@@ -26,7 +27,7 @@ class Inductor(Probe):
             compilation = Compilation(f"a graph of {len(operators)} operators ({', '.join(operators[:4])})")
             if compilation not in self._seen[-1:]:  # It calls itself to apply options.
                 self._seen.append(compilation)
-            return compile_graph(graph, *args, **kwargs)
+            return pass_on(compile_graph, graph, *args, **kwargs)
 
         compile_fx.compile_fx = recording
 

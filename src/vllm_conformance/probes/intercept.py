@@ -6,6 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 
+def pass_on(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """How a wrapper calls what it wraps. What is raised under this frame is blamed on the engine."""
+    return function(*args, **kwargs)
+
+
 class Intercepted:
     """Replaces `owner.name` with a function that counts each call and passes it on."""
 
@@ -15,7 +20,7 @@ class Intercepted:
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             self._count += 1
-            return original(*args, **kwargs)
+            return pass_on(original, *args, **kwargs)
 
         setattr(owner, name, counted)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_conformance.probes import Compilation, Probe
+from vllm_conformance.probes.intercept import pass_on
 
 
 class TritonJit(Probe):
@@ -30,7 +31,7 @@ class TritonJit(Probe):
         # vLLM's own monitor may be set to raise, and the probe's kernel is none of its business.
         if self._earlier_hook is None or self._provoking:
             return None
-        return self._earlier_hook(**event)
+        return pass_on(self._earlier_hook, **event)
 
     def compilations(self) -> list[Compilation]:
         seen, self._seen = self._seen, []
@@ -68,7 +69,7 @@ def _tolerate_unserialisable_constants() -> None:
 
     def serialise_if_possible(*args: Any, **kwargs: Any) -> Any:
         try:
-            return serialise(*args, **kwargs)
+            return pass_on(serialise, *args, **kwargs)
         except (TypeError, ValueError):
             return None
 

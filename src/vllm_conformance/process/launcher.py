@@ -1,4 +1,4 @@
-"""The parent of every other child. It may import vLLM once, so that its forks need not."""
+"""The parent of every other child. A subclass may import a library once, so that its forks need not."""
 
 from __future__ import annotations
 
@@ -14,15 +14,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from vllm_conformance.engine.child import toolchain as inductor_startup
-from vllm_conformance.engine.facts import Stack
+from vllm_conformance.process.protocol import End, ExitStatus, Fork, LauncherQuestion
 from vllm_conformance.process.service import Service
 
 
 @contextlib.contextmanager
-def _importing() -> Iterator[None]:
+def importing() -> Iterator[None]:
     """Modules live as long as the process, and searching them for garbage is a fifth of importing vLLM."""
     gc.disable()
     try:
@@ -33,19 +32,23 @@ def _importing() -> Iterator[None]:
 
 
 class LauncherService(Service):
+    questions: ClassVar[Any] = LauncherQuestion
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._children: set[int] = set()
         self._started_with = dict(os.environ)
 
-    def inspect(self) -> Stack:
-        from vllm_conformance.engine.child.stack import inspect_stack
-
-        with _importing():
-            return inspect_stack()
-
-    def probe_toolchain(self, cache: str) -> None:
-        inductor_startup.probe_toolchain(cache)
+    def answer(self, question: LauncherQuestion) -> object:
+        match question:
+            case Fork(service, environment, log):
+                variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+                return self.fork(service, variables, os.fsdecode(log))
+            case ExitStatus(pid):
+                return self.exit_status(pid)
+            case End(pid, grace):
+                self.end(pid, grace)
+                return None
 
     def fork(self, service: str, environment: dict[str, str], log: str) -> int:
         with socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
@@ -71,7 +74,7 @@ class LauncherService(Service):
             for name in self._started_with.keys() - environment.keys():
                 os.environ.pop(name, None)
             os.environ.update(environment.items() - self._started_with.items())
-            with _importing():
+            with importing():
                 service_class = pkgutil.resolve_name(service)
             service_class(Connection(descriptor)).serve()
             status = 0
@@ -104,10 +107,10 @@ class LauncherService(Service):
             self.end(pid, grace=0)
 
 
-def main(descriptor: int) -> NoReturn:
+def main(service: str, descriptor: int) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.set_inheritable(descriptor, False)
-    LauncherService(Connection(descriptor)).serve()
+    pkgutil.resolve_name(service)(Connection(descriptor)).serve()
     os._exit(0)

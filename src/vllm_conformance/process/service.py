@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from vllm_conformance.core.errors import Crash, Outcome, SuiteError, UsageError
-from vllm_conformance.core.paths import PACKAGE
+from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.process.wire import RAISABLE, Beat, Done, Raised, decode, encode
 
 # Each beat wakes the pytest process, which would cost a tiny model a twentieth of its step.
 BEAT_SECONDS = 0.1
 
 
 class Service:
-    """Its public methods are what the pytest process may ask."""
+    # The union of the questions that `answer` takes.
+    questions: ClassVar[Any]
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._last_beat = 0.0
 
+    def answer(self, question: Any) -> object:
+        raise NotImplementedError
+
     def beat(self) -> None:
         if time.monotonic() - self._last_beat > BEAT_SECONDS:
             self._last_beat = time.monotonic()
-            self.connection.send(("beat", None))
+            self.connection.send_bytes(encode(Beat()))
 
     def close(self) -> None:
         """Called when the pytest process has hung up."""
@@ -37,31 +39,23 @@ class Service:
     def serve(self) -> None:
         try:
             while True:
-                method, args = self.connection.recv()
-                self.connection.send(self._answer(getattr(self, method), args))
+                self.connection.send_bytes(encode(self._reply(self.connection.recv_bytes())))
         except (EOFError, ConnectionError):
             pass
         finally:
             self.close()
 
-    def _answer(self, method: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, Any]:
+    def _reply(self, message: bytes) -> Done | Raised:
         try:
-            return "done", method(*args)
-        except (Outcome, UsageError) as verdict:
-            return "raised", verdict
+            return Done.of(self.answer(decode(message, self.questions)))
+        except tuple(RAISABLE.values()) as verdict:
+            return Raised.of(verdict)
         except Exception as error:
             traceback.print_exc()
-            return "raised", self.blame(error)
+            return Raised.of(self.blame(error))
 
 
 def describe(error: BaseException) -> str:
     origin = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {str(error)[:2000]}\nRaised at {origin.filename}:{origin.lineno} in {origin.name}."
-
-
-def crash_or_own_fault(error: Exception) -> Outcome:
-    """An exception from the suite's own lines must not pass for the engine's, as a known failure could hide it."""
-    origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    if origin.is_relative_to(PACKAGE):
-        return SuiteError(f"The suite failed to drive the engine: {type(error).__name__}\n{describe(error)}")
-    return Crash(f"The engine raised {type(error).__name__}.\n{describe(error)}")
+    text = f"{type(error).__name__}: {str(error)[:2000]}\nRaised at {origin.filename}:{origin.lineno} in {origin.name}."
+    return text.encode(errors="backslashreplace").decode()

@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.paths import PACKAGE
+from vllm_conformance.process.protocol import End, ExitStatus, Fork
+from vllm_conformance.process.wire import Beat, Done, Question, Raised, Value, decode, encode
 
+Waiting = Callable[[], None]
 POLL_SECONDS = 0.5
 # Time for an engine to release its device before its process group is killed.
 GRACE_SECONDS = 15.0
@@ -23,12 +25,13 @@ GRACE_SECONDS = 15.0
 # goes off it, or a vLLM source tree there would replace the installed vLLM.
 BOOTSTRAP = (
     "import sys; sys.path = [p for p in sys.path if p] + [sys.argv[1]]; "
-    "from vllm_conformance.process.launcher import main; main(int(sys.argv[2]))"
+    "from vllm_conformance.process.launcher import main; main(sys.argv[2], int(sys.argv[3]))"
 )
+PLAIN_LAUNCHER = "vllm_conformance.process.launcher:LauncherService"
 
 
 class Peer:
-    """One end of a conversation with a process, which answers `("done", value)` or `("raised", text)`."""
+    """One end of a conversation with a process. What that process raises is raised here."""
 
     pid: int
 
@@ -39,30 +42,29 @@ class Peer:
     def exit_status(self) -> int | None:
         raise NotImplementedError
 
-    def ask(self, method: str, *args: Any, deadline: float, waiting: Callable[[], None] = lambda: None) -> Any:
-        self.send(method, *args)
-        return self.receive(deadline, waiting)
+    def ask(self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None) -> Value:
+        self.send(question)
+        return self.receive(question, deadline, waiting)
 
-    def send(self, method: str, *args: Any) -> None:
+    def send(self, question: Question[Value]) -> None:
         try:
-            self.connection.send((method, args))
+            self.connection.send_bytes(encode(question))
         except OSError:
             raise self._death() from None
 
-    def receive(self, deadline: float, waiting: Callable[[], None] = lambda: None) -> Any:
+    def receive(self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None) -> Value:
         """Wait for the answer. The deadline is for silence: each heartbeat starts it again."""
         heard = time.monotonic()
         while True:
             waiting()
             if self.connection.poll(POLL_SECONDS):
                 try:
-                    kind, value = self.connection.recv()
+                    reply = decode(self.connection.recv_bytes(), Done | Raised | Beat)
                 except (EOFError, OSError):
                     raise self._death() from None
-                if kind == "done":
+                if not isinstance(reply, Beat):
+                    value: Value = reply.opened(question.value_type())
                     return value
-                if kind == "raised":
-                    raise value
                 heard = time.monotonic()
             elif self.exit_status() is not None and not self.connection.poll():
                 # Its own children may hold the connection open.
@@ -80,20 +82,21 @@ class Peer:
             how = signal.strsignal(-status) or f"signal {-status}"
         return Crash(f"The engine's process died.\nCause: {how}.")
 
-    def log_tail(self, lines: int = 12) -> str:
-        text = self.log.read_text(encoding="utf-8", errors="replace")
-        return "\n".join(f"  | {line[:300]}" for line in text.splitlines()[-lines:])
+
+def log_tail(log: Path, lines: int = 12) -> str:
+    text = log.read_text(encoding="utf-8", errors="replace")
+    return "\n".join(f"  | {line[:300]}" for line in text.splitlines()[-lines:])
 
 
 class Launcher(Peer):
     """Forks the other children, and kills them all when this process goes, however it goes."""
 
-    def __init__(self, environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, environment: Mapping[str, str], log: Path, service: str = PLAIN_LAUNCHER) -> None:
         ours, theirs = Pipe()
         super().__init__(ours, log)
         with log.open("ab") as output, theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", BOOTSTRAP, str(PACKAGE.parent), str(theirs.fileno())],
+                [sys.executable, "-c", BOOTSTRAP, str(PACKAGE.parent), service, str(theirs.fileno())],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -109,16 +112,18 @@ class Launcher(Peer):
     def fork(self, service: str, environment: Mapping[str, str], log: Path) -> Child:
         ours, theirs = Pipe()
         log.touch()
-        self.send("fork", service, dict(environment), str(log))
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+        question = Fork(service, variables, os.fsencode(log))
+        self.send(question)
         with theirs, socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
             socket.send_fds(channel, [b"."], [theirs.fileno()])
-        return Child(ours, log, self, self.receive(GRACE_SECONDS * 4))
+        return Child(ours, log, self, self.receive(question, GRACE_SECONDS * 4))
 
-    def manage(self, method: str, *args: Any) -> Any:
+    def manage(self, question: Question[Value]) -> Value:
         try:
-            return self.ask(method, *args, deadline=GRACE_SECONDS * 4)
+            return self.ask(question, GRACE_SECONDS * 4)
         except (Crash, Timeout) as failure:
-            raise SuiteError(f"The suite's launcher process was lost.\n{self.log_tail()}") from failure
+            raise SuiteError(f"The suite's launcher process was lost.\n{log_tail(self.log)}") from failure
 
     def close(self) -> None:
         self.connection.close()
@@ -136,9 +141,8 @@ class Child(Peer):
         self.pid = pid
 
     def exit_status(self) -> int | None:
-        status: int | None = self._launcher.manage("exit_status", self.pid)
-        return status
+        return self._launcher.manage(ExitStatus(self.pid))
 
     def end(self, gently: bool = True) -> None:
         self.connection.close()
-        self._launcher.manage("end", self.pid, GRACE_SECONDS if gently else 0)
+        self._launcher.manage(End(self.pid, GRACE_SECONDS if gently else 0))

@@ -3,8 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vllm_conformance.core.traffic import Floats, Ints
+from vllm_conformance.models.catalogue import Model
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.process.wire import Question
+
+
+@dataclass(frozen=True)
+class RoundKeysAndValues:
+    """The reference rounds keys and values to this 8-bit format at scale 1, as an uncalibrated cache does."""
+
+    format: Literal["e4m3", "e5m2"]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the reference must do as the engine does."""
+
+    dtype: str
+    rounding: RoundKeysAndValues | None = None
+    # vLLM picks one LongRoPE table for all requests, by its length limit.
+    long_rope: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,3 +51,28 @@ class Scores:
     output: Score
     # Logprobs of `prompt_ids`.
     prompt: Score | None
+
+
+class Prepare(Question[Checkpoint]):
+    """Build or fetch the model and load it. The other questions are about the model prepared last."""
+
+    model: Model
+    seed: int
+    trust_remote_code: bool
+
+
+class ScorePassages(Question[list[Scores]]):
+    passages: list[Passage]
+    conditions: Conditions
+
+
+class WriteAdapter(Question[None]):
+    seed: int
+    folder: str
+
+
+class WriteDraft(Question[None]):
+    folder: str
+
+
+ReferenceQuestion = Prepare | ScorePassages | WriteAdapter | WriteDraft

@@ -121,7 +121,7 @@ def _records_to_keep(report: Report) -> list[Record]:
         for record in report.records
         if record["type"] not in ("problem", "end")
         and (record["type"] != "case" or record["id"] in cases)
-        and (record["type"] != "cell" or record["cell"] in cells)
+        and (record["type"] not in ("cell", "boot") or record["cell"] in cells)
     ]
 
 

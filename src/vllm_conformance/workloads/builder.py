@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from vllm_conformance.backends import Backend
 from vllm_conformance.core import evidence
-from vllm_conformance.core.traffic import Request
-from vllm_conformance.lab.handle import Engine
-from vllm_conformance.lab.spec import LOGPROBS
+from vllm_conformance.core.traffic import LOGPROBS, Request
+from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.models.checkpoint import Checkpoint
 
 # Each sampling rule is checked both ways, as some backends change sampler when logprobs are asked for.
 FORMS = ("logprobs", "tokens")
@@ -19,10 +20,21 @@ FIRST_PROMPT_TOKEN = 3
 RELEASE_SCALE = 4
 
 
+class Recipient(Protocol):
+    """The engine that a workload is cut to fit."""
+
+    backend: Backend
+
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+    @property
+    def facts(self) -> EngineFacts: ...
+
+
 class Workloads:
     """The same seed and family give the same requests, whichever cases ran before."""
 
-    def __init__(self, engine: Engine, seed: int, family: str, profile: str) -> None:
+    def __init__(self, engine: Recipient, seed: int, family: str, profile: str) -> None:
         self._engine = engine
         self._limits = engine.backend.limits
         self.random = np.random.default_rng([seed, zlib.crc32(family.encode())])
@@ -31,7 +43,7 @@ class Workloads:
 
     @property
     def vocabulary(self) -> int:
-        return self._engine.reference.checkpoint.vocabulary
+        return self._engine.checkpoint.vocabulary
 
     def tokens(self, count: int) -> tuple[int, ...]:
         return tuple(self.random.integers(FIRST_PROMPT_TOKEN, self.vocabulary - 1, count).tolist())
@@ -64,6 +76,6 @@ class Workloads:
 
     def edges(self) -> dict[str, int]:
         """The lengths at which a sequence enters a new block, outgrows the window, or needs a second chunk."""
-        facts, window = self._engine.facts, self._engine.reference.checkpoint.window
+        facts, window = self._engine.facts, self._engine.checkpoint.window
         edges = {"block": facts.block_size, "window": window, "prefill chunk": facts.prefill_chunk}
         return {name: length for name, length in edges.items() if length}

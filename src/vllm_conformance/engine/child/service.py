@@ -4,64 +4,70 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-from collections.abc import Sequence
+import pickle
 from dataclasses import replace
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.traffic import Request, Run
-from vllm_conformance.engine.child import vllm_api
+from vllm_conformance.engine import protocol
+from vllm_conformance.engine.child import changes
+from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.stepping import drive
+from vllm_conformance.engine.child.vllm_api import OfflineEngine
 from vllm_conformance.engine.facts import EngineFacts, WrappingTrial
-from vllm_conformance.process.service import Service, crash_or_own_fault, describe
-
-WORKER_EXTENSION = "vllm_conformance.engine.child.worker.ConformanceExtension"
+from vllm_conformance.models.child.tasks import TASKS
+from vllm_conformance.process.service import Service, describe
 
 
 class EngineService(Service):
-    _engine: vllm_api.OfflineEngine
+    questions = protocol.EngineQuestion
+    _engine: OfflineEngine
+
+    def answer(self, question: protocol.EngineQuestion) -> object:
+        match question:
+            case protocol.Boot():
+                return self.boot(question)
+            case protocol.Generate():
+                return self.generate(question)
+            case protocol.TryWrapping(request):
+                return self.try_wrapping(request)
+            case protocol.RemoveAdapter(adapter_id):
+                self._engine.remove_adapter(adapter_id)
+                return None
+        of_ranks: protocol.RankQuestion[Any] = question
+        return self._engine.ask_ranks(of_ranks)
 
     def blame(self, error: Exception) -> Exception:
         return crash_or_own_fault(error)
 
-    def boot(
-        self,
-        arguments: dict[str, Any],
-        probes: Sequence[str],
-        sees_layers: bool,
-        regional_warmup: Sequence[Sequence[Request]],
-    ) -> EngineFacts:
-        self._engine = vllm_api.OfflineEngine(arguments | {"worker_extension_cls": WORKER_EXTENSION})
+    def boot(self, boot: protocol.Boot) -> EngineFacts:
+        self._engine = engine = OfflineEngine(pickle.loads(boot.arguments), TASKS[boot.task])
         # A native library may have taken the signals over, and it prints no Python stack.
         faulthandler.disable()
         faulthandler.enable()
-        if regional_warmup:
-            self.on_ranks("compile_regions", len(regional_warmup))
-        for requests in regional_warmup:
-            drive(self._engine, requests, watch=False, beat=self.beat)
-        return self._engine.facts(tuple(self.on_ranks("attach", list(probes), sees_layers)))
+        if boot.regional_warmup:
+            engine.ask_ranks(protocol.CompileRegions(len(boot.regional_warmup)))
+        for requests in boot.regional_warmup:
+            drive(engine, requests, watch=False, beat=self.beat)
+        engine.ask_ranks(protocol.Reseed(0))
+        ranks = tuple(engine.ask_ranks(protocol.Attach(boot.probes, boot.sees_layers)))
+        made = changes.applied()
+        for on_rank in engine.ask_ranks(protocol.AppliedChanges()):
+            made |= on_rank
+        return replace(engine.facts(ranks), changes=made)
 
-    def generate(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
+    def generate(self, workload: protocol.Generate) -> Run:
         # What was served before must not change this run: not its cache hits, nor its random draws.
-        if not keep_prefixes:
+        if not workload.keep_prefixes:
             self._engine.forget_prefixes()
-        self.on_ranks("reseed", draw)
-        return drive(self._engine, requests, watch, self.beat)
-
-    def on_ranks(self, method: str, *args: Any) -> list[Any]:
-        answers = self._engine.on_ranks(method, *args)
-        for answer in answers:
-            if isinstance(answer, SuiteError):
-                raise answer
-        return answers
-
-    def remove_adapter(self, adapter_id: int) -> None:
-        self._engine.remove_adapter(adapter_id)
+        self._engine.ask_ranks(protocol.Reseed(workload.draw))
+        return drive(self._engine, workload.requests, workload.watch, self.beat)
 
     def try_wrapping(self, request: Request) -> WrappingTrial:
         def serve(wrapped: bool) -> tuple[int, ...]:
-            self.on_ranks("start_trial_pass", wrapped)
-            return self.generate([request], 0, False, False).completions[0].tokens
+            self._engine.ask_ranks(protocol.StartTrialPass(wrapped))
+            return self.generate(protocol.Generate([request])).completions[0].tokens
 
         serve(wrapped=False)
         plain_tokens = serve(wrapped=False)
@@ -72,7 +78,7 @@ class EngineService(Service):
             if isinstance(failure := crash_or_own_fault(error), SuiteError):
                 raise failure from error
             raised = describe(error)
-        trial: WrappingTrial = self.on_ranks("end_trial")[0]
+        trial = self._engine.ask_ranks(protocol.EndTrial())[0]
         return replace(trial, same_tokens=same_tokens, raised=raised)
 
     def close(self) -> None:

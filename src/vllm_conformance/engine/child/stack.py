@@ -11,6 +11,7 @@ from vllm_conformance import __version__
 from vllm_conformance.backends import backend_for
 from vllm_conformance.core.digests import source_digest
 from vllm_conformance.engine.facts import Stack
+from vllm_conformance.process.service import describe
 
 PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
 # Files in which kernel drivers state their version.
@@ -45,7 +46,11 @@ def inspect_stack() -> Stack:
         "driver": _drivers(),
         "source": source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
     }
-    return Stack(classes, build, *vllm_api.devices(), model_sources=vllm_api.model_sources())
+    try:
+        count, count_error = vllm_api.device_count(), ""
+    except Exception as error:
+        count, count_error = 1, describe(error)
+    return Stack(classes, build, vllm_api.device_name(), count, count_error, model_sources=vllm_api.model_sources())
 
 
 def _drivers() -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from vllm_conformance.core.errors import Timeout
 from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run, Step
 from vllm_conformance.engine.child.vllm_api import OfflineEngine
+from vllm_conformance.engine.protocol import StartWatching, StopWatching
 
 # An engine that takes this many steps in a row without giving a token will never give one.
 IDLE_STEPS = 2000
@@ -100,11 +101,11 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
         prefilling = len(live) - len(started)
 
         if watch:
-            engine.on_ranks("start_watching")
+            engine.ask_ranks(StartWatching())
         began = time.perf_counter()
         results = engine.step()
         seconds = time.perf_counter() - began
-        signals = tuple(engine.on_ranks("stop_watching")) if watch else ()
+        signals = tuple(engine.ask_ranks(StopWatching())) if watch else ()
 
         for result in results:
             pending = everyone[result.request_id]

@@ -10,16 +10,26 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.engine.child import changes
+
+# A platform plugin may read the switch as vLLM imports it.
+changes.turn_multiprocessing_off()
+
+import torch
 import vllm
+from torch.utils._pytree import tree_leaves
 from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
+from vllm.distributed.parallel_state import get_tensor_model_parallel_world_size
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from vllm_conformance.core.traffic import Request
-from vllm_conformance.engine.child.prompts import engine_prompt
 from vllm_conformance.engine.facts import EngineFacts, Rank
+from vllm_conformance.engine.protocol import RankQuestion
+from vllm_conformance.models.child.tasks import Task
+from vllm_conformance.process.wire import Done, Raised, Value, decode, encode
 
 # Every boot needs these, and a fork gets them for nothing.
 PRELOADED = (
@@ -42,21 +52,56 @@ def platform_classes() -> tuple[str, ...]:
 
 
 def compiled_models_saved_and_loaded() -> tuple[int, int]:
-    return compilation_counter.num_aot_artifacts_saved, compilation_counter.num_aot_artifacts_loaded
+    counter = compilation_counter
+    if counter.num_aot_compiles or counter.num_aot_artifacts_loaded:
+        return counter.num_aot_artifacts_saved, counter.num_aot_artifacts_loaded
+    # Without ahead-of-time compilation, vLLM caches each piece of a model.
+    return counter.num_compiled_artifacts_saved, counter.num_compiled_artifacts_loaded
 
 
-def devices() -> tuple[str, int]:
-    """The device's name and how many there are. A platform need not implement either."""
-    name, count = str(current_platform.device_name), 1
+def device_name() -> str:
     if current_platform.is_cpu():
         import cpuinfo
 
-        return cpuinfo.get_cpu_info().get("brand_raw", platform.machine()), os.cpu_count() or 1
-    with contextlib.suppress(Exception):
-        name = str(current_platform.get_device_name())
-    with contextlib.suppress(Exception):
-        count = int(current_platform.device_count())
-    return name, count
+        return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+    with contextlib.suppress(Exception):  # A platform need not implement it.
+        return str(current_platform.get_device_name())
+    return str(current_platform.device_name)
+
+
+def device_count() -> int:
+    return (os.cpu_count() or 1) if current_platform.is_cpu() else int(current_platform.device_count())
+
+
+def tensor_parallel_size() -> int | None:
+    """Of this rank's group; None in a worker that has set up no group."""
+    try:
+        return int(get_tensor_model_parallel_world_size())
+    except AssertionError:
+        return None
+
+
+def attention_backends(worker: Any) -> tuple[str, ...]:
+    names = set()
+    for layer in _stateful_layers(worker):
+        with contextlib.suppress(Exception):  # Some layers have no backend, and some backends no name.
+            names.add(str(layer.get_attn_backend().get_name()))
+    return tuple(sorted(names))
+
+
+def kv_cache_bytes_per_value(worker: Any) -> int | None:
+    """A layer's cache may be several tensors, of which the largest holds keys or values, not scales."""
+    sizes = []
+    for layer in _stateful_layers(worker):
+        cache = getattr(layer, "kv_cache", None) if hasattr(layer, "kv_cache_dtype") else None
+        if tensors := [leaf for leaf in tree_leaves(cache) if torch.is_tensor(leaf) and leaf.numel()]:
+            sizes.append(max(tensors, key=torch.numel).element_size())
+    return max(sizes, default=None)
+
+
+def _stateful_layers(worker: Any) -> list[Any]:
+    config = getattr(worker, "vllm_config", None)
+    return list(config.compilation_config.static_forward_context.values()) if config else []
 
 
 def preload() -> None:
@@ -66,35 +111,23 @@ def preload() -> None:
     for name in PRELOADED if plugins <= {"vllm"} else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    # vLLM inspects each new architecture in a subprocess so as not to touch a device. A fork touches none.
-    registry = importlib.import_module("vllm.model_executor.models.registry")
-    registry._run_in_subprocess = lambda inspect: inspect()  # type: ignore[attr-defined]
-
-
-def keep_inductor_cache() -> None:
-    """vLLM moves Inductor's cache into its own, which is new for each boot. Move it back."""
-    shared = os.environ.get("VC_INDUCTOR_CACHE")
-    decorators: Any = importlib.import_module("vllm.compilation.decorators")
-    load = getattr(decorators, "_try_load_aot_compiled_fn", None)
-    if shared and load:
-
-        def load_with_shared_cache(*args: Any, **kwargs: Any) -> Any:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = shared
-            return load(*args, **kwargs)
-
-        decorators._try_load_aot_compiled_fn = load_with_shared_cache
+    changes.inspect_models_in_process()
 
 
 class OfflineEngine:
     """vLLM's offline engine, driven a step at a time."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._llm = LLM(**arguments)
+    def __init__(self, arguments: dict[str, Any], task: Task) -> None:
+        changes.turn_multiprocessing_off()  # Again, as a fork gets a new environment.
+        self._llm = LLM(**changes.with_worker_extension(arguments))
         self._engine = self._llm.llm_engine
+        self._task = task
+        self._start_with = changes.start_token_setter(self._engine.model_config.hf_config)
         self._counted = self.counters()
 
-    def on_ranks(self, method: str, *args: Any) -> list[Any]:
-        return list(self._llm.collective_rpc("conformance_call", args=(method, *args)))
+    def ask_ranks(self, question: RankQuestion[Value]) -> list[Value]:
+        replies = self._llm.collective_rpc("conformance_call", args=(encode(question),))
+        return [decode(reply, Done | Raised).opened(question.rank_value_type()) for reply in replies]
 
     def facts(self, ranks: tuple[Rank, ...]) -> EngineFacts:
         config = self._engine.vllm_config
@@ -108,12 +141,18 @@ class OfflineEngine:
             prefix_caching=bool(config.cache_config.enable_prefix_caching),
             tensor_parallel_size=config.parallel_config.tensor_parallel_size,
             ranks=ranks,
+            model_implementation="transformers" if config.model_config.using_transformers_backend() else "vllm",
+            kv_cache_dtype=config.cache_config.cache_dtype,
+            kv_cache_blocks=config.cache_config.num_gpu_blocks,
+            lora_slots=config.lora_config.max_loras if config.lora_config else 0,
+            speculation_method=config.speculative_config.method if config.speculative_config else None,
         )
 
     def add(self, name: str, request: Request) -> None:
         adapter = request.adapter
         lora = adapter and LoRARequest(adapter.name, adapter.id, adapter.path, load_inplace=adapter.reload)
-        prompt = engine_prompt(request.prompt, self._engine.model_config.hf_config)
+        self._start_with(request.prompt)
+        prompt = self._task.engine_prompt(request.prompt)
         self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
 
     def _sampling_params(self, request: Request) -> SamplingParams:

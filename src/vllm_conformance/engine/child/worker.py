@@ -3,45 +3,41 @@
 from __future__ import annotations
 
 import cProfile
-import os
 import pkgutil
 import traceback
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-import numpy as np
-import torch
-
 from vllm_conformance.core.errors import SuiteError
-from vllm_conformance.engine.child import regions, vllm_api
-from vllm_conformance.engine.child import toolchain as inductor_startup
+from vllm_conformance.engine import protocol
+from vllm_conformance.engine.child import changes, regions, vllm_api
 from vllm_conformance.engine.child.wrapping_trial import Trial
 from vllm_conformance.engine.facts import Compiled, Rank, ServedLayer, WrappingTrial
 from vllm_conformance.probes import Calls, Probe, dynamo
 from vllm_conformance.process.service import describe
+from vllm_conformance.process.wire import Done, Raised, decode, encode
 
-# vLLM imports this module before it loads the model, so these take effect for the boot too.
-dynamo.HISTORY.start()
-vllm_api.keep_inductor_cache()
-inductor_startup.tag_graphs(os.environ.get("VC_GRAPH_TAG", ""))
-if os.environ.get("VC_REUSE_GRAPHS") == "1":
-    inductor_startup.key_graphs_by_content()
+# vLLM imports this module before it loads the model, so the changes hold for the boot too.
+changes.prepare_worker()
 
 
 class ConformanceExtension:
     """vLLM mixes this into its worker class. One method keeps clear of the vendor's names."""
 
-    def conformance_call(self, method: str, *args: Any) -> Any:
+    def conformance_call(self, message: bytes) -> bytes:
         if "_conformance_agent" not in vars(self):
             self._conformance_agent = Agent(self)
+        question = decode(message, protocol.WorkerQuestion)
         try:
-            return getattr(self._conformance_agent, method)(*args)
+            return encode(Done.of(self._conformance_agent.answer(question)))
         except Exception as error:
             # Returned, since a raise would reach the driver as the engine's crash.
             traceback.print_exc()
-            return SuiteError(f"The suite's probe failed in the worker: {method}\n{describe(error)}")
+            headline = f"The suite's probe failed in the worker: {type(question).__name__}"
+            return encode(Raised.of(SuiteError(f"{headline}\n{describe(error)}")))
 
 
 class Agent:
@@ -53,37 +49,71 @@ class Agent:
         self._profile = cProfile.Profile()
         self._trial: Trial | None = None
 
+    def answer(self, question: protocol.WorkerQuestion) -> object:
+        match question:
+            case protocol.Attach(probes, sees_layers):
+                return self.attach(probes, sees_layers)
+            case protocol.AppliedChanges():
+                return changes.applied()
+            case protocol.Compilations():
+                return self.compilations()
+            case protocol.BlindProbes():
+                return self.blind_probes()
+            case protocol.CacheLimitHits():
+                return dynamo.HISTORY.limit_hits
+            case protocol.ProvokeCacheLimit():
+                return dynamo.HISTORY.sees_limit()
+            case protocol.Layers():
+                return self.layers()
+            case protocol.StopWatching():
+                return self.stop_watching()
+            case protocol.EndTrial():
+                return self.end_trial()
+            case protocol.Reseed(seed):
+                changes.reseed(seed)
+            case protocol.CompileRegions(warmup_shapes):
+                changes.compile_regions(self._model(), warmup_shapes)
+            case protocol.StartWatching():
+                self.start_watching()
+            case protocol.StartTrialPass(wrapped):
+                self.start_trial_pass(wrapped)
+        return None
+
     def attach(self, probes: Sequence[str], sees_layers: bool) -> Rank:
         built = (pkgutil.resolve_name(name)(self._worker) for name in probes)
         self._probes = [probe for probe in built if probe.applies()]
-        cached = vllm_api.compiled_models_saved_and_loaded()
+        rank = Rank(
+            vllm_api.platform_classes(),
+            None,
+            None,
+            *vllm_api.compiled_models_saved_and_loaded(),
+            runner=_class_name(getattr(self._worker, "model_runner", None)),
+            attention_backends=vllm_api.attention_backends(self._worker),
+        )
         if not sees_layers:
-            return Rank(vllm_api.platform_classes(), None, None, *cached)
+            return rank
         model = self._model()
         self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
         sizes: Counter[tuple[str, str]] = Counter()
         for weight in model.parameters():
             sizes[str(weight.dtype).removeprefix("torch."), weight.device.type] += weight.numel()
-        return Rank(vllm_api.platform_classes(), *max(sizes, key=sizes.__getitem__), *cached)
+        dtype, device_type = max(sizes, key=sizes.__getitem__)
+        return replace(
+            rank,
+            dtype=dtype,
+            device_type=device_type,
+            model_class=_class_name(regions.unwrapped(model)),
+            kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
+            tensor_parallel_size=vllm_api.tensor_parallel_size(),
+        )
 
     def _model(self) -> Any:
         return self._worker.get_model()
-
-    def reseed(self, seed: int) -> None:
-        # vLLM's V1 runner draws from torch's generator, and V2 seeds each request from NumPy's.
-        torch.manual_seed(seed)
-        np.random.seed(seed)
-
-    def compile_regions(self, warmup_shapes: int) -> None:
-        # Gaudi's allowance: five graphs for each shape that is warmed up.
-        torch._dynamo.config.cache_size_limit = 1 + 5 * warmup_shapes
-        regions.wrap(self._model())
 
     def compilations(self) -> list[Compiled]:
         return [Compiled(probe.name, self._rank, seen) for probe in self._probes for seen in probe.compilations()]
 
     def blind_probes(self) -> list[str]:
-        """The probes that miss a compilation made for them to see."""
         blind = [] if self._probes else ["(no probe applies)"]
         for probe in self._probes:
             probe.compilations()
@@ -92,12 +122,6 @@ class Agent:
                 blind.append(probe.name)
         self.compilations()
         return blind
-
-    def cache_limit_hits(self) -> list[str]:
-        return dynamo.HISTORY.limit_hits
-
-    def provoke_cache_limit(self) -> bool:
-        return dynamo.HISTORY.sees_limit()
 
     def layers(self) -> list[ServedLayer]:
         return [
@@ -129,3 +153,7 @@ class Agent:
     def end_trial(self) -> WrappingTrial:
         assert self._trial
         return self._trial.result()
+
+
+def _class_name(instance: object) -> str:
+    return "" if instance is None else f"{type(instance).__module__}.{type(instance).__qualname__}"

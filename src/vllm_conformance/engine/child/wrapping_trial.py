@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from vllm_conformance.engine.child import regions
 from vllm_conformance.engine.facts import LayerCall, WrappingTrial
+from vllm_conformance.probes.intercept import pass_on
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Trial:
         def record(*args: Any, **kwargs: Any) -> Any:
             self._in_layer = True
             try:
-                output = forward(*args, **kwargs)
+                output = pass_on(forward, *args, **kwargs)
             finally:
                 self._in_layer = False
             # The first row only: a backend that pads may leave anything in the rest. Decode steps cover the prompt.

@@ -12,10 +12,6 @@ SAMPLING_RATE = 16000
 NOTES = 10
 
 
-def hears(model_type: str) -> bool:
-    return model_type == "whisper"
-
-
 def clip(prompt: Sequence[int]) -> Floats:
     """One second of random notes over faint noise."""
     random = np.random.default_rng(list(prompt))

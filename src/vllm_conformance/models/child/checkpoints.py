@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -18,14 +18,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.engine.facts import Checkpoint
 from vllm_conformance.models.catalogue import Recipe
-from vllm_conformance.models.child import audio, configs, shrinking, weights
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.child import configs, shrinking, tasks, weights
 
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
 ADAPTER_SCALING = 2
-AUDIO_POSITIONS_PER_SECOND = 50
 # The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
 MEMORY_PER_STORED_BYTE = 4
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
@@ -33,7 +32,7 @@ HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktok
 
 def write_tiny(recipe: Recipe, seed: int) -> Path:
     config = configs.build_config(recipe)
-    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, weights)]
+    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, weights)]
     inputs = [
         config.to_json_string(use_diff=False),
         seed,
@@ -50,9 +49,7 @@ def write_tiny(recipe: Recipe, seed: int) -> Path:
 
 
 def model_class(config: Any) -> Any:
-    if audio.hears(config.model_type):
-        return transformers.AutoModelForSpeechSeq2Seq
-    return transformers.AutoModelForCausalLM
+    return getattr(transformers, tasks.task_for(config).auto_class)
 
 
 def build(config: Any, seed: int) -> Any:
@@ -83,13 +80,7 @@ def save(model: Any, folder: Path) -> None:
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="t000"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002").save_pretrained(folder)
-    if audio.hears(model.config.model_type):
-        feature_extractor(model.config).save_pretrained(folder)
-
-
-def feature_extractor(config: Any) -> Any:
-    seconds = config.max_source_positions // AUDIO_POSITIONS_PER_SECOND
-    return transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds)
+    tasks.task_for(model.config).save_processor(model.config, folder)
 
 
 def locate(selector: str) -> Path:
@@ -123,7 +114,7 @@ def require_memory(selector: str, sizes: Mapping[str, int]) -> None:
         for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin"))
     )
     needed = stored * MEMORY_PER_STORED_BYTE / 2**30
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    present = psutil.virtual_memory().total / 2**30
     if needed > present:
         raise UsageError(
             f"model {selector} is too large for the host reference: it needs about {needed:.0f} GiB "
@@ -160,6 +151,7 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
     with contextlib.suppress(OSError):
         stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
     eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
+    rope = getattr(config, "rope_parameters", None) or {}
     return Checkpoint(
         path=str(folder),
         vocabulary=config.vocab_size,
@@ -169,6 +161,8 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
         layer_types=layer_types,
         traits=frozenset(trait for trait, holds in traits.items() if holds),
+        task=tasks.task_for(whole).name,
+        rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
     )
 
 

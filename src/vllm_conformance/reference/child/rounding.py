@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from vllm_conformance.reference.protocol import RoundKeysAndValues
+
+FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 PRODUCTS = {
     torch.nn.functional.linear,
     torch.matmul,
@@ -45,23 +48,22 @@ def rounded_copy(model: Any, dtype: Any) -> Any:
     return rounded
 
 
-def _through_fp8(tensor: Any) -> Any:
-    return tensor.to(torch.float8_e4m3fn).to(tensor.dtype)
-
-
 @contextlib.contextmanager
-def fp8_keys_and_values(model: Any, enabled: bool) -> Iterator[None]:
-    """Rounds keys and values to e4m3 at scale 1, as an fp8 KV cache without calibration does."""
-    if not enabled:
+def keys_and_values(model: Any, rounding: RoundKeysAndValues | None) -> Iterator[None]:
+    if not rounding:
         yield
         return
+
+    def through_fp8(tensor: Any) -> Any:
+        return tensor.to(FP8_DTYPES[rounding.format]).to(tensor.dtype)
+
     source: Any = sys.modules[type(model).__module__]
     attend = source.eager_attention_forward
 
     def attend_rounded(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         # Some GPU kernels round the query too and others do not, so that counts as noise.
-        query = query if query.dtype == torch.float32 else _through_fp8(query)
-        return attend(module, query, _through_fp8(key), _through_fp8(value), *args, **kwargs)
+        query = query if query.dtype == torch.float32 else through_fp8(query)
+        return attend(module, query, through_fp8(key), through_fp8(value), *args, **kwargs)
 
     source.eager_attention_forward = attend_rounded
     try:

@@ -12,14 +12,24 @@ import torch
 import transformers
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.engine.facts import Checkpoint
-from vllm_conformance.lab.spec import MAX_LENGTH
 from vllm_conformance.models.catalogue import Model
-from vllm_conformance.models.child import audio, checkpoints, weights
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.child import checkpoints, weights
+from vllm_conformance.models.child.tasks import TASKS
 from vllm_conformance.process.service import Service
 from vllm_conformance.reference.child import rounding
 from vllm_conformance.reference.child.scorer import scorer_digest
-from vllm_conformance.reference.protocol import Passage, Score, Scores
+from vllm_conformance.reference.protocol import (
+    Conditions,
+    Passage,
+    Prepare,
+    ReferenceQuestion,
+    Score,
+    ScorePassages,
+    Scores,
+    WriteAdapter,
+    WriteDraft,
+)
 
 # fp32 has no finer dtype to be measured against, so its noise is taken as this share of bf16's.
 FP32_NOISE_SHARE = 2.0**-10
@@ -30,6 +40,20 @@ LENGTH_STEP = 8
 
 
 class ReferenceService(Service):
+    questions = ReferenceQuestion
+
+    def answer(self, question: ReferenceQuestion) -> object:
+        match question:
+            case Prepare(model, seed, trust_remote_code):
+                return self.prepare(model, seed, trust_remote_code)
+            case ScorePassages(passages, conditions):
+                return self.score(passages, conditions)
+            case WriteAdapter(seed, folder):
+                checkpoints.write_adapter(self._exact, seed, Path(folder))
+            case WriteDraft(folder):
+                self.write_draft(Path(folder))
+        return None
+
     def prepare(self, model: Model, seed: int, trust_remote_code: bool) -> Checkpoint:
         transformers.logging.disable_progress_bar()
         torch.set_grad_enabled(False)
@@ -49,26 +73,25 @@ class ReferenceService(Service):
         except Exception as error:
             checkpoints.refuse_remote_code(model.selector, error)
             raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
-        return replace(checkpoints.describe(folder, config), scorer=scorer_digest(folder, self._exact))
+        self._checkpoint = replace(checkpoints.describe(folder, config), scorer=scorer_digest(folder, self._exact))
+        return self._checkpoint
 
-    def write_adapter(self, seed: int, folder: Path) -> None:
-        checkpoints.write_adapter(self._exact, seed, folder)
-
-    def write_draft(self, source: Path, folder: Path) -> None:
+    def write_draft(self, folder: Path) -> None:
         """The model slightly disturbed, so that it guesses right often but not always."""
         with self._merged([self._exact], adapter_seed=0):
             self._exact.save_pretrained(folder)
-        for file in source.glob("tokenizer*"):
+        for file in Path(self._checkpoint.path).glob("tokenizer*"):
             (folder / file.name).write_bytes(file.read_bytes())
 
-    def score(self, passages: Sequence[Passage], dtype: str, fp8_kv_cache: bool) -> list[Scores]:
+    def score(self, passages: Sequence[Passage], conditions: Conditions) -> list[Scores]:
+        dtype, logits_of = conditions.dtype, TASKS[self._checkpoint.task].reference_logits
         share = FP32_NOISE_SHARE if dtype == "float32" else 1.0
         models = (self._exact, self._in_dtype("bfloat16" if dtype == "float32" else dtype))
         scores: dict[int, Scores] = {}
         for adapter_seed in {passage.adapter_seed for passage in passages}:
             rows = [row for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed]
-            with self._merged(models, adapter_seed), rounding.fp8_keys_and_values(self._exact, fp8_kv_cache):
-                for batch, tokens in self._batches(passages, rows):
+            with self._merged(models, adapter_seed), rounding.keys_and_values(self._exact, conditions.rounding):
+                for batch, tokens in self._batches(passages, rows, conditions.long_rope):
                     prompts = [passages[row].prompt for row in batch]
                     exact = logits_of(models[0], tokens, prompts)
                     with rounding.AccumulateInFp32():
@@ -100,11 +123,13 @@ class ReferenceService(Service):
             for weight, original in originals:
                 weight.data = original
 
-    def _batches(self, passages: Sequence[Passage], rows: list[int]) -> Iterator[tuple[list[int], Any]]:
+    def _batches(
+        self, passages: Sequence[Passage], rows: list[int], long_rope: bool
+    ) -> Iterator[tuple[list[int], Any]]:
         by_length: dict[int, list[int]] = {}
         for row in rows:
-            length = max(len(passages[row].prompt) + len(passages[row].output), _shortest(self._exact.config))
-            by_length.setdefault(-(-length // LENGTH_STEP) * LENGTH_STEP, []).append(row)
+            length = len(passages[row].prompt) + len(passages[row].output)
+            by_length.setdefault(padded_length(length, self._checkpoint.rope_switch, long_rope), []).append(row)
         budget = min(BATCH_TOKENS, BATCH_LOGITS // self._exact.config.get_text_config().vocab_size)
         for length, alike in by_length.items():
             size = max(1, budget // length)
@@ -116,19 +141,12 @@ class ReferenceService(Service):
                 )
 
 
-def logits_of(model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
-    if not audio.hears(model.config.model_type):
-        return model(tokens, use_cache=False).logits.float()
-    clips = [audio.clip(prompt) for prompt in prompts]
-    heard = checkpoints.feature_extractor(model.config)(clips, sampling_rate=audio.SAMPLING_RATE, return_tensors="pt")
-    return model(heard.input_features.to(model.dtype), decoder_input_ids=tokens, use_cache=False).logits.float()
-
-
-def _shortest(config: Any) -> int:
-    """vLLM picks LongRoPE's table by its length limit, Transformers by the batch's padded length."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    switch: int = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else MAX_LENGTH
-    return switch + 1 if switch < MAX_LENGTH else 0
+def padded_length(length: int, rope_switch: int | None, long_rope: bool) -> int:
+    """Transformers picks LongRoPE's table by the padded length, so that must lie on the engine's side of the switch."""
+    if rope_switch and long_rope:
+        length = max(length, rope_switch + 1)
+    padded = -(-length // LENGTH_STEP) * LENGTH_STEP
+    return min(padded, rope_switch) if rope_switch and not long_rope else padded
 
 
 def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:

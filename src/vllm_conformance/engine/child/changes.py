@@ -1,0 +1,130 @@
+"""Everything that the suite changes in its subject. A change that is made is listed in the boot's record.
+
+Nothing here imports torch or vLLM until it is called, as one change must come before both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm_conformance.engine.child.toolchain import instruction_set
+from vllm_conformance.probes.intercept import pass_on
+
+CHANGES = {
+    "multiprocessing-off": "The engine core runs in the driver's process (VLLM_ENABLE_V1_MULTIPROCESSING=0).",
+    "worker-extension": "Each worker has one more method, and probes wrap its compilers to count their calls.",
+    "reseeded-ranks": "The random generators of torch and NumPy are seeded on every rank before each workload.",
+    "registry-subprocess": "The model registry inspects an architecture in the engine's process, not in a new one.",
+    "aot-loader": "The ahead-of-time loader uses the suite's Inductor cache in place of one inside vLLM's.",
+    "graph-cache-tag": "torch's graph cache key also holds the environment, the device and the instruction set.",
+    "graph-cache-key": "torch's graph cache key leaves out the random name that ahead-of-time compilation adds.",
+    "regional-compilation": "The suite wraps each layer in torch.compile, and sets Dynamo's cache limit as Gaudi does.",
+    "decoder-start-token": "The config's decoder start token (Whisper's) is set to the first token of each prompt.",
+}
+WORKER_EXTENSION = "vllm_conformance.engine.child.worker.ConformanceExtension"
+_applied: set[str] = set()
+
+
+def applied() -> dict[str, str]:
+    """The changes that were made in this process."""
+    return {name: CHANGES[name] for name in sorted(_applied)}
+
+
+def turn_multiprocessing_off() -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    _applied.add("multiprocessing-off")
+
+
+def with_worker_extension(arguments: dict[str, Any]) -> dict[str, Any]:
+    _applied.add("worker-extension")
+    return arguments | {"worker_extension_cls": WORKER_EXTENSION}
+
+
+def prepare_worker() -> None:
+    """Called in each worker before it loads the model."""
+    from vllm_conformance.probes import dynamo
+
+    dynamo.HISTORY.start()
+    _keep_inductor_cache(os.environ.get("VC_INDUCTOR_CACHE"))
+    _tag_graphs(os.environ.get("VC_GRAPH_TAG", ""))
+    if os.environ.get("VC_REUSE_GRAPHS") == "1":
+        _key_graphs_by_content()
+
+
+def reseed(seed: int) -> None:
+    import numpy as np
+    import torch
+
+    # vLLM's V1 runner draws from torch's generator, and V2 seeds each request from NumPy's.
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    _applied.add("reseeded-ranks")
+
+
+def inspect_models_in_process() -> None:
+    """vLLM inspects each new architecture in a subprocess so as not to touch a device. A fork touches none."""
+    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = pass_on
+    _applied.add("registry-subprocess")
+
+
+def compile_regions(model: Any, warmup_shapes: int) -> None:
+    import torch
+
+    from vllm_conformance.engine.child import regions
+
+    # Gaudi's allowance: five graphs for each shape that is warmed up.
+    torch._dynamo.config.cache_size_limit = 1 + 5 * warmup_shapes
+    regions.wrap(model)
+    _applied.add("regional-compilation")
+
+
+def start_token_setter(config: Any) -> Callable[[Sequence[int]], None]:
+    """vLLM puts the decoder's start token before any prompt that lacks it, which would shift every position."""
+    if not getattr(config, "is_encoder_decoder", False):
+        return lambda prompt: None
+    _applied.add("decoder-start-token")
+    return lambda prompt: setattr(config, "decoder_start_token_id", prompt[0])
+
+
+def _keep_inductor_cache(shared: str | None) -> None:
+    """vLLM moves Inductor's cache into its own, which is new for each boot. Move it back."""
+    decorators: Any = importlib.import_module("vllm.compilation.decorators")
+    load = getattr(decorators, "_try_load_aot_compiled_fn", None)
+    if shared and load:
+
+        def load_with_shared_cache(*args: Any, **kwargs: Any) -> Any:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = shared
+            return pass_on(load, *args, **kwargs)
+
+        decorators._try_load_aot_compiled_fn = load_with_shared_cache
+        _applied.add("aot-loader")
+
+
+def _tag_graphs(tag: str) -> None:
+    """torch's cache key leaves out the CPU, and any switch that changes how an operator is lowered."""
+    import torch
+
+    torch.compiler.config.cache_key_tag += f" {tag} {torch.backends.cpu.get_cpu_capability()}"
+    # Inductor's compile workers read it from here, and key their autotuning by it.
+    os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = torch.compiler.config.cache_key_tag
+    _applied.add("graph-cache-tag")
+
+
+def _key_graphs_by_content() -> None:
+    """Under vLLM's AOT compilation torch puts a random name into its cache key, so no boot would find a graph."""
+    with contextlib.suppress(ImportError, AttributeError):
+        pickler = importlib.import_module("torch._functorch._aot_autograd.autograd_cache").AOTAutogradCachePickler
+        reduce = pickler._reduce_aot_config
+
+        def reduce_without_name(self: Any, config: Any) -> Any:
+            named = getattr(config, "precompile_backend_id", None)
+            return pass_on(reduce, self, replace(config, precompile_backend_id=instruction_set()) if named else config)
+
+        pickler._reduce_aot_config = reduce_without_name
+        _applied.add("graph-cache-key")

@@ -1,0 +1,128 @@
+"""What an engine's process, its ranks and the process that imports vLLM can be asked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_conformance.core.traffic import Request, Run
+from vllm_conformance.engine.facts import Compiled, EngineFacts, Rank, ServedLayer, Stack, WrappingTrial
+from vllm_conformance.process.wire import Question, Value
+
+
+class InspectStack(Question[Stack]):
+    """Import vLLM, and say what is installed."""
+
+
+class ProbeToolchain(Question[None]):
+    cache: str
+
+
+class Boot(Question[EngineFacts]):
+    # Pickled, as a declaration may pass vLLM any Python object.
+    arguments: bytes
+    task: str
+    probes: tuple[str, ...]
+    sees_layers: bool
+    # Where the suite compiles the layers one by one, the batches that warm them up.
+    regional_warmup: list[list[Request]]
+
+
+class Generate(Question[Run]):
+    requests: list[Request]
+    # Seeds the requests that have no seed of their own.
+    draw: int = 0
+    # Record what ran on each rank in each step.
+    watch: bool = False
+    keep_prefixes: bool = False
+
+
+class RemoveAdapter(Question[None]):
+    adapter_id: int
+
+
+class TryWrapping(Question[WrappingTrial]):
+    request: Request
+
+
+class RankQuestion(Question[list[Value]]):
+    """Every rank answers a `RankQuestion[V]` with a V."""
+
+    @classmethod
+    def rank_value_type(cls) -> Any:
+        return super().value_type()
+
+    @classmethod
+    def value_type(cls) -> Any:
+        return list[cls.rank_value_type()]  # type: ignore[misc]
+
+
+class Compilations(RankQuestion[list[Compiled]]):
+    """What has compiled since warmup, or since this was last asked."""
+
+
+class BlindProbes(RankQuestion[list[str]]):
+    """The probes that miss a compilation made for them to see."""
+
+
+class CacheLimitHits(RankQuestion[list[str]]):
+    pass
+
+
+class ProvokeCacheLimit(RankQuestion[bool]):
+    pass
+
+
+class Layers(RankQuestion[list[ServedLayer]]):
+    pass
+
+
+class Attach(RankQuestion[Rank]):
+    """Warmup has ended: build the probes."""
+
+    probes: tuple[str, ...]
+    sees_layers: bool
+
+
+class AppliedChanges(RankQuestion[dict[str, str]]):
+    pass
+
+
+class Reseed(RankQuestion[None]):
+    seed: int
+
+
+class CompileRegions(RankQuestion[None]):
+    warmup_shapes: int
+
+
+class StartWatching(RankQuestion[None]):
+    pass
+
+
+class StopWatching(RankQuestion[dict[str, int]]):
+    """How often each signal showed since watching began."""
+
+
+class StartTrialPass(RankQuestion[None]):
+    wrapped: bool
+
+
+class EndTrial(RankQuestion[WrappingTrial]):
+    pass
+
+
+ImporterQuestion = InspectStack | ProbeToolchain
+# The pytest process asks these of the ranks. The engine's own process asks the rest.
+ProbeQuestion = Compilations | BlindProbes | CacheLimitHits | ProvokeCacheLimit | Layers
+EngineQuestion = Boot | Generate | RemoveAdapter | TryWrapping | ProbeQuestion
+WorkerQuestion = (
+    ProbeQuestion
+    | Attach
+    | AppliedChanges
+    | Reseed
+    | CompileRegions
+    | StartWatching
+    | StopWatching
+    | StartTrialPass
+    | EndTrial
+)

@@ -1,0 +1,23 @@
+"""What is known of a checkpoint once the reference has read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    vocabulary: int
+    eos: tuple[int, ...]
+    max_length: int | None
+    head_size: int | None
+    window: int | None
+    layer_types: tuple[str, ...]
+    traits: frozenset[str]
+    # Differs whenever the reference could score otherwise: by the files, the code or the CPU.
+    scorer: str = ""
+    # The name of its Task.
+    task: str = "generation"
+    # The length past which LongRoPE takes its long table; None for any other kind of position.
+    rope_switch: int | None = None

@@ -1,0 +1,72 @@
+"""Tasks: what a kind of model is asked, and how Transformers computes the answer that the engine is held to.
+
+A check sends token prompts whatever the model. The task adds what else the model needs, the same for both parties.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from vllm_conformance.models.child import audio
+
+AUDIO_POSITIONS_PER_SECOND = 50
+
+
+class Task:
+    name: str
+    # The name of the Transformers class that loads the reference.
+    auto_class: str
+
+    def engine_prompt(self, tokens: Sequence[int]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
+        """In fp32, for a batch of `tokens`, each row of which starts with its prompt."""
+        raise NotImplementedError
+
+    def save_processor(self, config: Any, folder: Path) -> None:
+        """Write what a tiny checkpoint needs beside its tokenizer."""
+
+
+class Generation(Task):
+    name = "generation"
+    auto_class = "AutoModelForCausalLM"
+
+    def engine_prompt(self, tokens: Sequence[int]) -> dict[str, Any]:
+        return {"prompt_token_ids": list(tokens)}
+
+    def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
+        return model(tokens, use_cache=False).logits.float()
+
+
+class Transcription(Generation):
+    name = "transcription"
+    auto_class = "AutoModelForSpeechSeq2Seq"
+
+    def engine_prompt(self, tokens: Sequence[int]) -> dict[str, Any]:
+        sound = {"audio": (audio.clip(tokens), audio.SAMPLING_RATE)}
+        text = super().engine_prompt(tokens)
+        return {"encoder_prompt": {"prompt": "", "multi_modal_data": sound}, "decoder_prompt": text}
+
+    def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
+        clips = [audio.clip(prompt) for prompt in prompts]
+        heard = self._extractor(model.config)(clips, sampling_rate=audio.SAMPLING_RATE, return_tensors="pt")
+        return model(heard.input_features.to(model.dtype), decoder_input_ids=tokens, use_cache=False).logits.float()
+
+    def save_processor(self, config: Any, folder: Path) -> None:
+        self._extractor(config).save_pretrained(folder)
+
+    def _extractor(self, config: Any) -> Any:
+        seconds = config.max_source_positions // AUDIO_POSITIONS_PER_SECOND
+        return transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds)
+
+
+TASKS: dict[str, Task] = {task.name: task for task in (Generation(), Transcription())}
+
+
+def task_for(config: Any) -> Task:
+    return TASKS[Transcription.name if config.model_type == "whisper" else Generation.name]

@@ -1,0 +1,79 @@
+"""The pytest side of the reference's process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
+from vllm_conformance.models.catalogue import Model
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.process.progress import Progress
+from vllm_conformance.process.supervision import Child, log_tail
+from vllm_conformance.process.wire import Question, Value
+from vllm_conformance.reference.protocol import Prepare
+
+SERVICE = "vllm_conformance.reference.child.service:ReferenceService"
+# Without a heartbeat: a download, or loading a large checkpoint.
+DEADLINE_SECONDS = 3600.0
+
+
+class ReferenceClient:
+    """Holds one model at a time. `start` gives it a process that runs SERVICE."""
+
+    def __init__(self, start: Callable[[], Child], progress: Progress, seed: int, trust_remote_code: bool) -> None:
+        self._start, self._progress = start, progress
+        self._settings = (seed, trust_remote_code)
+        self._child: Child | None = None
+        self._model: Model | None = None
+        self._prepared: Checkpoint | UsageError | None = None
+
+    def begin(self, model: Model) -> Child:
+        """Start on the model without waiting, so that this overlaps with importing vLLM."""
+        if model != self._model and self._model and self._prepared is None:
+            self.close()  # Its answer about the last model was never read.
+        self._child = self._child or self._start()
+        if model != self._model:
+            self._model, self._prepared = model, None
+            self._child.send(Prepare(model, *self._settings))
+        return self._child
+
+    def checkpoint(self, model: Model) -> Checkpoint:
+        child = self.begin(model)
+        if self._prepared is None:
+            try:
+                self._prepared = self._receive(child, Prepare(model, *self._settings), f"preparing {model.name}")
+            except UsageError as refusal:
+                self._prepared = refusal
+        if isinstance(self._prepared, UsageError):
+            raise self._prepared.with_traceback(None)
+        return self._prepared
+
+    def ask(self, model: Model, question: Question[Value]) -> Value:
+        self.checkpoint(model)
+        child = self.begin(model)
+        child.send(question)
+        return self._receive(child, question, f"scoring {model.name} on the host")
+
+    def _receive(self, child: Child, question: Question[Value], activity: str) -> Value:
+        try:
+            with self._progress.during("reference", activity) as waiting:
+                return child.receive(question, DEADLINE_SECONDS, waiting)
+        except (EngineFailure, SuiteError) as failure:
+            self.close()
+            detail = str(failure).partition("\n")[2]
+            raise SuiteError(f"The host reference failed.\n{detail}\n{log_tail(child.log)}") from None
+
+    def release(self) -> Child | None:
+        """Give up the process if it is idle, so that another run can use its imports; else end it."""
+        idle = None
+        if self._prepared:
+            idle, self._child = self._child, None
+        self.close()
+        return idle
+
+    def close(self) -> None:
+        child, self._child, self._model = self._child, None, None
+        if child:
+            with contextlib.suppress(SuiteError):
+                child.end(gently=False)
