@@ -17,6 +17,7 @@ def test_layers(engine, workloads):
     trial = engine.try_wrapping(workloads.request(20, 3))
     witness("the unwrapped model ran layers from a list", trial.plain)
     limit = max(SAME_OUTPUT, REPEAT_MULTIPLE * max(call.distance for call in trial.plain))
+    witness("two unwrapped passes agree well enough for a wrong output to show", limit < 1)
     measure("layer calls", len(trial.plain))
     lines = [f"The wrapped pass takes another turn at {line}" for line in trial.lines]
 

@@ -7,26 +7,15 @@ from dataclasses import replace
 
 from vllm_conformance.api import (
     Request,
-    Setup,
     assert_mode_ran,
     assert_served_right,
+    features,
+    require,
     requirement,
     witness,
 )
 
-
-def slots(name, on_device):
-    arguments = {
-        "enable_lora": True,
-        "max_lora_rank": 8,
-        "max_loras": on_device,
-        "max_cpu_loras": on_device + 1,
-    }
-    return Setup(name, lambda plain: arguments, needs=("lora",))
-
-
-LORA = slots("lora", 3)
-ONE_SLOT = slots("one-lora", 1)
+LORA, ONE_SLOT = features.LORA, features.ONE_LORA
 
 
 def adapters(reference, *ids):
@@ -128,7 +117,11 @@ def test_prefix_cache(engine, reference, workloads):
     prompts = cached_prompt(engine, workloads)
     engine.generate([Request(prompts[0], 1, adapter=one)])
     runs = serve(engine, reference, workloads, prompts, [[None], [other], [one], [None]], keep_prefixes=True)
-    witness("an adapter's prefix came from the cache", runs[2].completions[0].cached_tokens)
+    require(
+        runs[2].completions[0].cached_tokens,
+        "The engine reused no cached prefix.",
+        "The engine is wrong: prefix caching is on, and it had served this prompt under this adapter.",
+    )
 
 
 @requirement("mode", setup=LORA, where=lambda scope: scope.mode.name != scope.backend.baseline)
@@ -137,3 +130,10 @@ def test_mode(engine, reference, workloads):
     [adapter] = adapters(reference, 81)
     runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches(adapter=adapter)]
     assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+    prompts = short_prompts(workloads)
+    plain, adapted = (engine.generate([Request(each, 10, adapter=own) for each in prompts]) for own in (None, adapter))
+    require(
+        [done.tokens for done in plain.completions] != [done.tokens for done in adapted.completions],
+        "The engine accepted an adapter and ignored it.",
+        "The engine is wrong: with the adapter and without, it gave the same tokens.",
+    )

@@ -26,7 +26,7 @@ def test_backend(engine):
     backend = engine.backend
     for index, rank in enumerate(engine.facts.ranks):
         require(
-            (not backend.platforms or set(backend.platforms) & set(rank.platform_classes))
+            set(backend.platforms or [engine.platform]) & set(rank.platform_classes)
             and (None in (backend.device_type, rank.device_type) or backend.device_type == rank.device_type),
             "The engine serves on another backend.",
             f"Rank {index} runs on {rank.platform_classes[0]}, its weights on {rank.device_type}, not {backend.name}.",

@@ -1,20 +1,17 @@
 """A model that is split over two ranks is the same model."""
 
-from vllm_conformance.api import FORMS, Setup, assert_mode_ran, assert_served_right, requirement, witness
-
-TWO_RANKS = Setup("tp2", lambda plain: {"tensor_parallel_size": 2}, needs=("tensor-parallel",))
+from vllm_conformance.api import FORMS, assert_mode_ran, assert_served_right, features, requirement
 
 
-@requirement("parity", setup=TWO_RANKS)
+@requirement("parity", setup=features.TWO_RANKS)
 def test_parity(engine, reference, workloads):
     """With `tensor_parallel_size=2`, prompt and decode logprobs MUST match the reference."""
     settings = workloads.logprobs(prompt=True)
     run = engine.generate([workloads.request(length, 16, **settings) for length in (1, 9, 120, 230)])
     assert_served_right(reference.audit(run))
-    witness("the engine kept two ranks", engine.facts.tensor_parallel_size == 2)
 
 
-@requirement("sampling", setup=TWO_RANKS)
+@requirement("sampling", setup=features.TWO_RANKS)
 def test_sampling(engine, reference, workloads):
     """Both ranks MUST go on from the same sampled token, with the same penalties."""
     rows = [
@@ -30,7 +27,7 @@ def test_sampling(engine, reference, workloads):
         assert_served_right(reference.audit(run))
 
 
-@requirement("mode", setup=TWO_RANKS)
+@requirement("mode", setup=features.TWO_RANKS)
 def test_mode(engine, workloads):
     """The requested mode MUST serve the requests on both ranks."""
     runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches()]

@@ -12,6 +12,7 @@ from vllm_conformance.api import (
     assert_seeds_repeat,
     assert_served_right,
     explore,
+    features,
     measure,
     read_schedule,
     require,
@@ -170,6 +171,14 @@ def chunk_size(engine):
     return chunk
 
 
+def require_chunked(holds, chunk):
+    require(
+        holds,
+        "The engine accepted an option and ignored it: chunked prefill.",
+        f"The engine is wrong: a step computed more than its chunk of {chunk} prompt tokens.",
+    )
+
+
 @requirement("chunked-prefill")
 def test_chunked_prefill(engine, reference, workloads):
     """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
@@ -180,7 +189,7 @@ def test_chunked_prefill(engine, reference, workloads):
         [workloads.request(length, 16, arrives=row, **settings) for row, length in enumerate(lengths)]
     )
     assert_served_right(reference.audit(run))
-    witness("a prompt took several steps", any(done.steps[0] > done.request.arrives + 1 for done in run.completions))
+    require_chunked(any(done.steps[0] > done.request.arrives + 1 for done in run.completions), chunk)
     # The sampler also runs on a prompt's earlier chunks, and what it draws there must leave no trace.
     rows = [
         {"presence_penalty": -2.0, "frequency_penalty": -1.0},
@@ -207,7 +216,7 @@ def test_chunked_seed(engine, reference, workloads):
     steps = len({done.steps[0] for done in run.completions})
     if steps == len(requests) and "recurrent" in engine.traits and engine.facts.prefix_caching:
         raise Unsupported("Under prefix caching, the backend splits a recurrent model's prompts only between blocks.")
-    witness("the steps kept to the chunk", steps * chunk >= sum(len(request.prompt) for request in requests))
+    require_chunked(steps * chunk >= sum(len(request.prompt) for request in requests), chunk)
     witness("two prompts ended in one step, so one of them was split", steps < len(requests))
 
 
@@ -231,15 +240,14 @@ def test_prefix_cache(engine, reference, workloads):
     ]
     run = engine.generate([Request(prompt, 8, **settings) for prompt in prompts], keep_prefixes=True)
     assert_served_right(reference.audit(run))
-    witness("a prefix came from the cache", any(done.cached_tokens for done in run.completions))
+    require(
+        any(done.cached_tokens for done in run.completions),
+        "The engine reused no cached prefix.",
+        "The engine is wrong: prefix caching is on, and it had just served the same two blocks.",
+    )
 
 
-def few_blocks(plain):
-    """Room for several prompts, but not for what they grow into."""
-    return {"max_model_len": 256, "num_gpu_blocks_override": 4 * -(-256 // plain.facts.block_size) + 1}
-
-
-@requirement("preemption", setup=Setup("few-blocks", few_blocks, needs=("preemption",)))
+@requirement("preemption", setup=features.FEW_BLOCKS)
 def test_preemption(engine, reference, workloads):
     """A preempted request MUST resume where it was, with its penalties' history and its prompt logprobs."""
     rows = [{}, {"frequency_penalty": -0.5, "repetition_penalty": 1.2}, {"presence_penalty": -2.0}]
@@ -279,16 +287,13 @@ def test_recycled_state(engine, reference, workloads):
     assert_served_right(reference.audit(engine.generate(crossing)))
 
 
-@requirement(
-    "fp8-kv-cache",
-    setup=Setup("fp8-kv-cache", lambda plain: {"kv_cache_dtype": "fp8"}, needs=("fp8-kv-cache",)),
-)
+@requirement("fp8-kv-cache", setup=features.FP8_KV_CACHE)
 def test_fp8_kv_cache(engine, reference, workloads):
     """With an fp8 KV cache, the logprobs MUST match a reference that rounds keys and values the same way."""
     # A cache that shrinks its values stretches the logits most after a short prompt.
     lengths = (*[1] * 12, 20, 120, 230)
     run = engine.generate([workloads.request(length, 64, **workloads.logprobs()) for length in lengths])
-    assert_served_right(reference.audit(run, fp8_kv_cache=True))
+    assert_served_right(reference.audit(run))
 
 
 @requirement(
@@ -304,6 +309,15 @@ def test_compile_cache(engine, reference, workloads):
     changed = engine.restarted().generate(requests)
     assert_served_right(reference.audit(changed))
     saved = sum(rank.models_saved for rank in engine.facts.ranks)
+    if not saved and (engine.mode.regional or not workloads.allows("compile-cache")):
+        raise Unsupported(
+            f"Backend {engine.backend.name} declares that mode {engine.mode.name} keeps no model in vLLM's cache."
+        )
+    require(
+        saved,
+        "The first boot saved nothing in the compile cache.",
+        "The engine is wrong, unless the environment turns the cache off: the second boot has nothing to load.",
+    )
     same = engine.restarted().generate(requests)
     assert_served_right(reference.audit(same))
     loaded = sum(rank.models_loaded for rank in engine.facts.ranks)
@@ -328,6 +342,8 @@ def test_explore(engine, reference, workloads, run_options):
 
 
 @requirement("replay")
-def test_replay(engine, reference, run_options):
+def test_replay(engine, reference, workloads, run_options):
     """With `--replay FILE`: the saved schedule MUST be served right. No profile includes this."""
-    assert_served_right(reference.audit(engine.generate(read_schedule(run_options["replay"]))))
+    requests = read_schedule(run_options["replay"])
+    workloads.require_fit(requests)
+    assert_served_right(reference.audit(engine.generate(requests)))

@@ -4,27 +4,16 @@ from vllm_conformance.api import (
     FORMS,
     Mistake,
     Request,
-    Setup,
     assert_distributed_right,
     assert_served_right,
+    features,
     measure,
     requirement,
     witness,
     witness_exposes,
 )
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-
-
-def with_draft_model(plain):
-    draft = {"method": "draft_model", "model": plain.reference.draft_model(), "num_speculative_tokens": 3}
-    return {"speculative_config": draft}
-
-
-METHODS = {
-    "ngram": Setup("ngram", lambda plain: {"speculative_config": NGRAM}, needs=("ngram-speculation",)),
-    "draft": Setup("draft", with_draft_model, needs=("draft-model",)),
-}
+METHODS = {"ngram": features.NGRAM, "draft": features.DRAFT_MODEL}
 
 
 def speculate(engine, reference, workloads, rows, mistakes=()):

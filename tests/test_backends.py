@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from vllm_conformance import backends
-from vllm_conformance.backends import BUILT_IN, GROUP, backend_for, known_backends
+from vllm_conformance.backends import BUILT_IN, GROUP, Fallback, Limits, backend_for, known_backends
 from vllm_conformance.backends.generic import GENERIC
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.probes import Probe
@@ -87,6 +87,19 @@ def test_a_bad_entry_point_is_a_usage_error_that_names_it(install_entry_points, 
 def test_a_backend_cannot_excuse_its_default_mode_from_warmup():
     with pytest.raises(ValueError, match="default mode must warm up"):
         replace(known_backends()["hpu"], default_mode="eager")
+
+
+@pytest.mark.parametrize(
+    ("declare", "advice"),
+    [
+        (lambda: Limits(lacks={"tensor_parallel": "one chip"}), "did you mean 'tensor-parallel'"),
+        (lambda: Fallback("encoder_decoder", ("compile",), "eager", "by design"), "did you mean 'encoder-decoder'"),
+        (lambda: replace(GENERIC.modes[0], regional="Backend"), "did you mean 'backend'"),
+    ],
+)
+def test_a_misspelt_name_in_a_declaration_is_refused(declare, advice):
+    with pytest.raises(ValueError, match=advice):
+        declare()
 
 
 @built_in

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 import time
 import zipfile
@@ -100,13 +101,15 @@ def test_kept_graphs_and_scores_are_used_and_hide_no_change_that_leaves_the_buil
     monkeypatch.setenv("VC_CACHE", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
+    monkeypatch.setattr("vllm_conformance.engine.environment.NO_SWITCH", re.compile("PLANTED_FAULT|PYTEST_"))
+
     def status_and_kept(planted):
         case = trial(planted, "llama", "compile", ["parity.tokens"])["parity.tokens"]
         kept = (len(list(tmp_path.glob(files))) for files in ("builds/*/inductor/aotautograd/*/*", "scores/*"))
         return case["status"], *kept
 
     with bench():
-        # The fault changes a constant in the traced graph, and an environment variable turns it on.
+        # The fault changes a constant in the traced graph, and no switch tells of it.
         runs = [status_and_kept(planted) for planted in ("", "", "norm-epsilon-default")]
         monkeypatch.setenv("VLLM_A_PLUGINS_SWITCH", "1")
         runs.append(status_and_kept(""))
@@ -119,6 +122,11 @@ def test_no_graph_outlives_a_change_of_switches_or_device():
 
     assert tag() == tag(CI_JOB_ID="7", CUDA_VISIBLE_DEVICES="3")
     assert len({tag(), tag("Xeon"), tag(VLLM_PLUGINS=""), tag(TORCHINDUCTOR_FREEZING="1"), tag(PYTHONPATH="mine")}) == 5
+
+
+@pytest.mark.parametrize("name", ["X_FUSE_PASS", "VLLM_FUSE_PASS", "TORCH_COMPILE_CACHE_KEY_TAG", "ACME_VISIBLE_OPS"])
+def test_a_switch_of_any_name_counts_for_a_graph(name):
+    assert graph_tag({name: "0"}, "EPYC") != graph_tag({name: "1"}, "EPYC")
 
 
 def test_a_plugin_in_a_zip_file_counts_in_the_build(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """The main job on real vLLM, and the package as users install it."""
 
+import re
 import shlex
 import sys
 
+import pytest
 from running import (
     LLAMA_EAGER,
     ROOT,
@@ -15,6 +17,8 @@ from running import (
     run_pytest,
     suite,
 )
+
+from vllm_conformance.engine.child.changes import CHANGES
 
 
 def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
@@ -31,6 +35,13 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     boots = [(cell["cell"], cell["setup"]) for cell in records(tmp_path, "cell")]
     assert len(boots) == len(set(boots)) == 4
     assert set(records(tmp_path, "cell")[0]["steps"]) == {"plain", "sampled", "penalties", "logprobs"}
+    eager = records(tmp_path, "boot")[0]
+    assert [(boot["cell"], boot["setup"]) for boot in records(tmp_path, "boot")] == boots
+    assert {"enforce_eager": True, "max_num_seqs": 72}.items() <= eager["arguments"].items()
+    resolved = {"attention_backend": "CPU_ATTN", "model_implementation": "vllm", "block_size": 128}
+    assert resolved.items() <= eager["resolved"].items()
+    assert eager["resolved"]["runner"].endswith("CPUModelRunner")
+    assert set(eager["changes"]) == set(CHANGES) - {"regional-compilation", "decoder-start-token"}
     assert records(tmp_path, "environment")[0]["variables"]["VLLM_LOGGING_LEVEL"] == "INFO"
     assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
     assert all((tmp_path / case["log"]).stat().st_size for case in found.values())
@@ -80,3 +91,13 @@ def test_without_vllm_doctor_and_run_say_why(tmp_path):
         result = suite(*words, env=environment(tmp_path))
         assert result.returncode == 1
         assert "libdevice.so is missing" in result.stdout
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_notice_of_a_long_wait_has_a_line_of_its_own(tmp_path, jobs):
+    (tmp_path / "vllm.py").write_text("import time; time.sleep(6); raise ImportError")
+    result = suite("run", *LLAMA_EAGER, "--check=mode", f"--jobs={jobs}", env=environment(tmp_path))
+    notices = [line for line in result.stdout.splitlines() if "[importing vLLM" in line]
+    assert notices
+    assert all(re.fullmatch(r"\[importing vLLM \(\d+ s\)\]", line) for line in notices)
+    assert not result.stderr

@@ -45,7 +45,7 @@ def test_whole_shards_are_conformant_and_get_merged_views(gate, tmp_path):
     status, said = gate("two", "one", output=tmp_path / "merged")
     assert status == 0
     assert "No regression: holds" in said
-    assert "Conformant: yes (2 cases, not held to a profile)" in said
+    assert "Conformant: yes (2 of 2 cases passed, not held to a profile)" in said
     for name in ("junit.xml", "report.html", "summary.md"):
         view = (tmp_path / "merged" / name).read_text(encoding="utf-8")
         assert "llama" in view and "mistral" in view
@@ -61,7 +61,47 @@ def test_a_known_failure_is_no_regression_and_not_conformant(gate):
     write_report("one", [case(LLAMA, "fail", known=True), case(HPU_LLAMA)])
     status, said = gate("one")
     assert status == 0
-    assert "Conformant: no (cpu has 1 known failure; hpu conforms)" in said
+    assert "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, not held to a profile)" in said
+
+
+def limited(passing, unsupported):
+    cell = "cpu/llama/eager/bfloat16"
+    lacking = [case(f"{cell}/{name}", "unsupported", message="Backend cpu lacks it.") for name in unsupported]
+    return [*(case(f"{cell}/{name}") for name in passing), *lacking]
+
+
+@pytest.mark.parametrize(
+    ("passing", "unsupported", "verdict"),
+    [
+        (
+            ["parity.decode", "batch.single"],
+            ["parity.prompt", "lora.single"],
+            "yes (2 of 4 cases passed, not held to a profile; 2 unsupported, so not proved: lora, parity.prompt)",
+        ),
+        (
+            ["parity.decode"],
+            ["lora.single", "lora.several"],
+            "no (cpu has limits that remove most of its cases (2 of 3)",
+        ),
+        (["parity.decode", "own.a", "own.b"], ["lora.single", "lora.several"], "no (cpu has limits that remove most"),
+        (
+            ["parity.decode", "batch.single"],
+            ["recompile.depth"],
+            "no (cpu has limits that remove the core family recompile",
+        ),
+        (
+            ["parity.decode", "dispatch.source"],
+            ["dispatch.layers"],
+            "no (cpu has limits that remove the core family dispatch",
+        ),
+    ],
+)
+def test_limits_are_named_and_too_many_are_not_conformant(gate, passing, unsupported, verdict):
+    status, said = gate(write_report("one", limited(passing, unsupported)))
+    assert status == 0
+    assert f"Conformant: {verdict}" in said
+    assert f"of {', '.join(unsupported)}: Backend cpu lacks it." in said.partition("Not proved:")[2]
+    assert "there is no case of" in said
 
 
 def test_a_run_level_problem_fails(gate):
@@ -164,7 +204,7 @@ def test_a_narrowed_run_cannot_pass_for_a_profile(gate):
     write_report("two", [case(MISTRAL)], selection={"models": ["mistral"]})
     required = {"cpu": [LLAMA, MISTRAL]}.get
     assert_fails(gate("one", required=required, profile="standard"), f"requires 1 more case: {MISTRAL}")
-    assert "the whole standard profile" in gate("one", "two", required=required, profile="standard")[1]
+    assert "the whole standard profile at revision 1" in gate("one", "two", required=required, profile="standard")[1]
     assert_fails(gate("one", "two", required=required, profile="release"), "smaller samples")
 
 

@@ -1,20 +1,23 @@
 """Parts of the harness that a CPU run does not reach."""
 
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Nonconformance, UsageError
-from vllm_conformance.core.traffic import Request, Run, Step
-from vllm_conformance.engine import devices
+from vllm_conformance.core.errors import Nonconformance
+from vllm_conformance.core.traffic import Run, Step
+from vllm_conformance.engine import child, devices
+from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import base_environment, reportable
+from vllm_conformance.lab.boot_record import WITHHELD, shown
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.proofs import assert_mode_ran
-from vllm_conformance.workloads.schedules import read_schedule, write_schedule
 
 ROCM = known_backends()["rocm"]
 UNCOMPILED, REPLAYED = {"python-layers": 3}, {"whole-graph": 1}
@@ -61,14 +64,14 @@ def test_the_caller_cannot_turn_usage_reports_on(monkeypatch):
 
 
 def test_reports_leave_secrets_out():
-    shown = {"VLLM_MAX_TOKENS_PER_EXPERT": "4", "PT_HPU_LAZY_MODE": "1"}
+    harmless = {"VLLM_MAX_TOKENS_PER_EXPERT": "4", "PT_HPU_LAZY_MODE": "1"}
     secret = {
         "VLLM_API_KEY": "a",
         "HF_TOKEN": "b",
         "VLLM_S3_SECRET_ID": "c",
         "VLLM_URL": "https://me:d@example.com",
     }
-    assert reportable(shown | secret | {"HOME": "/home"}) == shown
+    assert reportable(harmless | secret | {"HOME": "/home"}) == harmless
 
 
 def test_a_set_up_overrides_the_backend_which_overrides_the_suite():
@@ -86,9 +89,9 @@ def watched(prefill, *decodes):
 
 def test_a_declared_fallback_is_shown_and_an_undeclared_one_fails():
     eager = watched(*[UNCOMPILED] * 6)
-    shown = evidence.begin()
+    said = evidence.begin()
     assert_mode_ran(eager, ROCM, ROCM.mode("compile"), {"encoder-decoder"})
-    assert any("declared fallback to eager" in note for note in shown.notes)
+    assert any("declared fallback to eager" in note for note in said.notes)
     with pytest.raises(Nonconformance, match="6 of 6 steps did not run in compile"):
         assert_mode_ran(eager, ROCM, ROCM.mode("compile"), ())
 
@@ -104,26 +107,34 @@ def test_one_silent_step_fails_unless_the_engine_is_draining():
         assert_mode_ran(watched(REPLAYED, {}, *[REPLAYED] * 4), ROCM, ROCM.mode("compile"), ())
 
 
-def test_a_saved_schedule_reads_back_whole_also_as_windows_saves_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("VC_CACHE", str(tmp_path))
-    requests = [Request((3, 4), 5, temperature=0.5, logit_bias=((7, -5.0),), arrives=2), Request((9,), 1)]
-    path = write_schedule(requests)
-    assert read_schedule(path) == requests
-    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert read_schedule(path) == requests
+def test_a_boots_arguments_are_shown_without_their_secrets():
+    arguments = {"hf_token": "a", "max_num_batched_tokens": 192, "extra": {"url": "s3://me:b@host", "sizes": (1, 2)}}
+    assert shown("", arguments | {"auth": {"user": "c"}, "path": Path("model")}) == {
+        "hf_token": WITHHELD,
+        "max_num_batched_tokens": 192,
+        "extra": {"url": WITHHELD, "sizes": [1, 2]},
+        "auth": WITHHELD,
+        "path": "model",
+    }
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("{", "line 1"),
-        ('{"format": 2}', '"format": 1'),
-        ('{"format": 1, "requests": []}', "one request or more"),
-        ('{"format": 1, "requests": [{"prompt": [1], "max_tokens": 1, "topk": 1}]}', "unknown field 'topk'"),
-        ('{"format": 1, "requests": [{"prompt": "hi", "max_tokens": 1}]}', "prompt must be"),
-    ],
+    ("length", "switch", "long_rope", "padded"),
+    [(13, None, False, 16), (13, 64, True, 72), (13, 4096, True, 4104), (13, 64, False, 16), (59, 60, False, 60)],
 )
-def test_a_bad_schedule_is_refused_with_its_cause(tmp_path, text, cause):
-    (tmp_path / "schedule.json").write_text(text)
-    with pytest.raises(UsageError, match=cause):
-        read_schedule(tmp_path / "schedule.json")
+def test_the_reference_pads_to_the_engines_side_of_longropes_switch(length, switch, long_rope, padded):
+    service = pytest.importorskip("vllm_conformance.reference.child.service")
+    assert service.padded_length(length, switch, long_rope) == padded
+
+
+def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
+    vllm_api = SimpleNamespace(
+        platform_classes=lambda: ("acme.Platform",),
+        version=lambda: "1",
+        device_name=lambda: "Acme",
+        device_count=lambda: 1 // 0,
+        model_sources=tuple,
+    )
+    monkeypatch.setattr(child, "vllm_api", vllm_api, raising=False)
+    monkeypatch.setattr(stack, "source_digest", lambda packages: "")
+    assert stack.inspect_stack().count_error.startswith("ZeroDivisionError")

@@ -237,3 +237,25 @@ WHOLE = Completion(
 def test_malformed_output_is_named(changes, fault):
     found = malformation(replace(WHOLE, **changes), VOCABULARY, ())
     assert (fault in found) if fault else found is None
+
+
+def audit_of_worst_tokens(spoil):
+    exact = np.random.default_rng(0).normal(0, 2, (6, VOCABULARY)).astype(np.float32)
+    score = Score(exact, exact + np.float32(NOISE) * np.cos(exact * 99))
+    spoil(score)
+    worst = Completion(Request((1,), 6), 0, tuple(np.nan_to_num(exact).argmin(axis=1).tolist()), "length")
+    return [audit_one(worst, Scores(score, None), (), ())]
+
+
+@pytest.mark.parametrize("part", ["exact", "rounded"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_reference_that_is_not_finite_lets_no_token_through(part, value):
+    with pytest.raises(Nonconformance, match="6 of 6 tokens"):
+        assert_served_right(audit_of_worst_tokens(lambda score: None))
+    with pytest.raises(SuiteError, match=r"(?s)not finite.*output position 3"):
+        assert_served_right(audit_of_worst_tokens(lambda score: getattr(score, part)[3].fill(value)))
+
+
+def test_a_reference_that_is_finite_and_wild_lets_no_token_through():
+    with pytest.raises(SuiteError, match="too noisy"):
+        assert_served_right(audit_of_worst_tokens(lambda score: score.rounded[3, ::2].fill(65504)))

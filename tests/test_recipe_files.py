@@ -4,7 +4,8 @@ import pytest
 from running import ROOT
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import Recipe, find_model
+from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.models.recipes import Recipe
 
 STORED = (ROOT / "tests" / "stored" / "recipe-format-1.toml").read_text()
 
@@ -37,7 +38,7 @@ def test_format_1_opens_whole(tmp_path, text):
         ("config", "conifg", "unknown field 'conifg'"),
         ("format = 1", "format = 2", "upgrade the suite"),
         ('["lora"]', '"lora"', "lacks must be of type list"),
-        ('model_type = "mistral"', "", "model_type is missing"),
+        ('model_type = "mistral"', "", "'model_type' is missing"),
         ('"mistral"', "mistral", "line 2"),
     ],
 )

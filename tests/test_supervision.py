@@ -60,6 +60,8 @@ def test_a_failed_boot_blocks_its_cases_and_is_tried_once(tmp_path):
     assert statuses(tmp_path) == ["blocked"] * 3
     [log] = (tmp_path / "logs").glob("*.log")
     assert log.read_text().count("non-default args") == 1
+    [boot] = records(tmp_path, "boot")
+    assert (boot["arguments"]["enforce_eager"], boot["resolved"]) == (True, None)
 
 
 def test_an_engine_that_can_serve_nothing_is_not_booted_for_each_case(tmp_path):

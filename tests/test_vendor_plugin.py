@@ -48,3 +48,13 @@ def test_a_bucket_left_out_of_warmup_fails(site, tmp_path):
     assert case["status"] == "fail"
     assert "llama.py" in case["message"]
     assert "size mismatch" in case["message"]
+
+
+def test_its_own_check_runs_with_two_features_at_once(site, tmp_path):
+    selectors = ["--backend=padded", "--mode=eager", "--check=padding", "--jobs=2"]
+    result = suite("run", *selectors, "--report", tmp_path, env=environment(site))
+    assert result.returncode == 0, result.stdout
+    assert list(cases(tmp_path)) == ["padded/llama/eager/bfloat16/padding.lone-row"]
+    [boot] = records(tmp_path, "boot")
+    assert boot["features"] == ["no-prefix-cache", "one-sequence"]
+    assert (boot["resolved"]["max_sequences"], boot["resolved"]["prefix_caching"]) == (1, False)

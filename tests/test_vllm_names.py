@@ -20,7 +20,7 @@ from vllm_conformance.engine.environment import FORCED
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.planning.requirements import all_requirements
+from vllm_conformance.planning.discovery import all_requirements
 
 ARGUMENTS_OF_SET_UPS = (
     "worker_extension_cls tensor_parallel_size num_gpu_blocks_override kv_cache_dtype hf_overrides speculative_config "
@@ -33,15 +33,21 @@ MEMBERS = {
         "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request"
     ),
     ("v1/engine/core_client.py", "InprocClient"): "shutdown",
-    ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model",
+    ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model model_runner vllm_config",
     ("lora/request.py", "LoRARequest"): "lora_name lora_int_id lora_path load_inplace",
     ("outputs.py", "RequestOutput"): "request_id outputs finished prompt_logprobs num_cached_tokens",
     ("outputs.py", "CompletionOutput"): "index token_ids logprobs finish_reason",
     ("sampling_params.py", "RequestOutputKind"): "DELTA",
     ("platforms/interface.py", "Platform"): "device_name get_device_name is_cpu",
-    ("compilation/counter.py", "CompilationCounter"): "num_aot_artifacts_saved num_aot_artifacts_loaded",
-    ("config/model.py", "ModelConfig"): "dtype max_model_len hf_config",
-    ("config/cache.py", "CacheConfig"): "block_size enable_prefix_caching",
+    ("compilation/counter.py", "CompilationCounter"): (
+        "num_aot_compiles num_aot_artifacts_saved num_aot_artifacts_loaded "
+        "num_compiled_artifacts_saved num_compiled_artifacts_loaded"
+    ),
+    ("config/model.py", "ModelConfig"): "dtype max_model_len hf_config using_transformers_backend",
+    ("config/cache.py", "CacheConfig"): "block_size enable_prefix_caching cache_dtype num_gpu_blocks",
+    ("config/lora.py", "LoRAConfig"): "max_loras",
+    ("config/compilation.py", "CompilationConfig"): "static_forward_context",
+    ("model_executor/layers/attention/attention.py", "Attention"): "get_attn_backend kv_cache kv_cache_dtype",
     ("config/scheduler.py", "SchedulerConfig"): "max_num_seqs max_num_batched_tokens enable_chunked_prefill",
     (
         "config/speculative.py",
@@ -57,6 +63,7 @@ STRINGS = {
     "config/speculative.py": ["ngram", "draft_model"],
     "envs.py": [
         *(name for name in FORCED if name.startswith("VLLM")),
+        "VLLM_ENABLE_V1_MULTIPROCESSING",
         "VLLM_CACHE_ROOT",
         "VLLM_CPU_OMP_THREADS_BIND",
     ],

@@ -15,7 +15,10 @@ from vllm_conformance.oracle.assertions import (
 )
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.proofs import assert_mode_ran
-from vllm_conformance.planning.requirements import Setup, Stage, requirement
+from vllm_conformance.planning import built_in_features as features
+from vllm_conformance.planning.features import Feature, Setup
+from vllm_conformance.planning.requirements import Stage, requirement
+from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
@@ -24,8 +27,10 @@ from vllm_conformance.workloads.schedules import read_schedule
 __all__ = [
     "FORMS",
     "EngineFailure",
+    "Feature",
     "Mistake",
     "Request",
+    "RoundKeysAndValues",
     "Setup",
     "Stage",
     "Unsupported",
@@ -37,6 +42,7 @@ __all__ = [
     "assert_seeds_repeat",
     "assert_served_right",
     "explore",
+    "features",
     "measure",
     "note",
     "pooled_tally",

@@ -17,14 +17,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not config.option.help and any(_reaches_checks(config, argument) for argument in config.args):
+    paths = [_path(config, argument) for argument in config.args]
+    whole_suite = CHECKS in paths or CHECKS.parent in paths
+    if not config.option.help and (whole_suite or any(path.is_relative_to(CHECKS) for path in paths)):
         from vllm_conformance.session import activate
 
-        activate(config)
+        activate(config, whole_suite)
 
 
-def _reaches_checks(config: pytest.Config, argument: str) -> bool:
-    if config.option.pyargs and argument.partition(".")[0] == "vllm_conformance":
-        return True
-    path = Path(config.invocation_params.dir, argument.partition("::")[0]).resolve()
-    return path.is_relative_to(CHECKS) or path == CHECKS.parent
+def _path(config: pytest.Config, argument: str) -> Path:
+    target = argument.partition("::")[0]
+    if config.option.pyargs and target.partition(".")[0] == "vllm_conformance":
+        return CHECKS.joinpath(*target.split(".")[2:])
+    return Path(config.invocation_params.dir, target).resolve()

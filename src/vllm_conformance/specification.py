@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import ast
 from itertools import groupby
 
-from vllm_conformance.core.paths import CHECKS
-from vllm_conformance.planning.requirements import PLAIN, all_requirements
+from vllm_conformance.planning.discovery import own_files
+from vllm_conformance.planning.features import PLAIN
+from vllm_conformance.planning.requirements import family_of
 
 HEAD = """# Requirements
 
 Generated from `conformance/` by `python -m vllm_conformance.specification > docs/requirements.md`.
-A case is `unsupported` on a backend that declares a lack of what the case needs. Each set-up costs a boot of its own.
+A case is `unsupported` on a backend that declares a lack of what the case needs. Each set-up costs a boot of its own,
+and a case fails if the engine accepts an option of its set-up and then ignores it. The words are explained in
+[terms](terms.md).
 """
 
 
 def specification() -> str:
     lines = [HEAD]
-    for family, requirements in groupby(all_requirements().values(), lambda each: each.family):
-        introduction = ast.get_docstring(ast.parse((CHECKS / f"test_{family}.py").read_text(encoding="utf-8")))
+    for file in own_files():
+        family, introduction, requirements = family_of(file.path), file.introduction, file.requirements
         lines += [
             f"## {family}\n\n{introduction}\n",
             "| requirement | text | needs | set-up |\n|---|---|---|---|",

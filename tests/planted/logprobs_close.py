@@ -7,7 +7,7 @@ import pytest
 
 from vllm_conformance.core.errors import Outcome
 from vllm_conformance.lab.handle import Engine
-from vllm_conformance.planning.requirements import PLAIN
+from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.reference.protocol import Passage
 from vllm_conformance.workloads.builder import Workloads
 
@@ -39,8 +39,11 @@ class LogprobsClose:
             self.objects = not self._passes(item.funcargs["engine"])
 
     def _passes(self, engine):
-        if engine._spec.setup.uncompiled:  # That engine stands in for the mode, which the rule must get.
-            engine = Engine(engine._lab, replace(engine._spec, setup=PLAIN))
+        # An uncompiled engine stands in for the mode, which the rule must get.
+        setup = PLAIN if engine._spec.setup.uncompiled else engine._spec.setup
+        # The rule has no proof of a feature, and its reference does nothing alike.
+        bare = tuple(replace(each, took_effect=lambda facts: True, reference=None) for each in setup.features)
+        engine = Engine(engine._lab, replace(engine._spec, setup=replace(setup, features=bare)))
         workloads = Workloads(engine, seed=0, family="logprobs-close", profile="standard")
         requests = [workloads.request(length, TOKENS, logprobs=TOP) for length in PROMPT_LENGTHS]
         try:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from vllm_conformance.core.spelling import require_known
+from vllm_conformance.core.traits import TRAITS
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The head size of the core models. A backend that lacks it names real checkpoints in their place.
@@ -24,7 +27,9 @@ Capability = Literal[
     "preemption",
     "chunked-prefill",
     "prefix-caching",
+    "compile-cache",
 ]
+CAPABILITIES: tuple[Capability, ...] = get_args(Capability)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class Mode:
     # Why the backend compiles on demand in this mode, with no warmup for `recompile` to hold it to.
     no_warmup: str = ""
 
+    def __post_init__(self) -> None:
+        require_known("value of regional", filter(None, [self.regional]), ("suite", "backend"))
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -59,6 +67,9 @@ class Limits:
     # Each capability that the backend lacks, with the reason that the report shows.
     lacks: Mapping[Capability, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        require_known("capability", self.lacks, CAPABILITIES)
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -68,6 +79,9 @@ class Fallback:
     modes: tuple[str, ...]
     to: str
     reason: str
+
+    def __post_init__(self) -> None:
+        require_known("trait", [self.trait], TRAITS)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ TPU = Backend(
             "seeds": "the TPU plugins refuse a per-request seed",
             "torch-layers": "tpu-inference runs the model as one JAX program",
             "draft-model": "tpu-inference speculates with n-grams and drafting heads only",
+            "compile-cache": "XLA keeps the compiled programs, in a cache that vLLM does not count",
         }
     ),
     packages=("vllm-tpu", "tpu-inference", "jax", "jaxlib", "libtpu", "torch-tpu"),

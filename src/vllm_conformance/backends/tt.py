@@ -40,6 +40,7 @@ TT = Backend(
             "ngram-speculation": NO_SPECULATION,
             "draft-model": NO_SPECULATION,
             "tensor-parallel": "tt-metal shards a model itself, and the plugin refuses vLLM's ranks",
+            "compile-cache": "tt-metal builds its programs itself, so vLLM has no compiled model to keep",
         },
     ),
     engine_args={

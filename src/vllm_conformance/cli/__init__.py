@@ -118,10 +118,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _gate(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.reports import gate
 
-    def required(backend: str) -> list[str]:
-        from vllm_conformance.planning.plan import whole_profile
+    def required(backend: str, revision: int) -> list[str]:
+        from vllm_conformance.planning.revisions import required_cases
 
-        return whole_profile(backend, arguments.require)
+        return required_cases(backend, arguments.require, revision)
 
     profile = arguments.require
     return gate(arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output)

@@ -47,6 +47,8 @@ def examine() -> int:
         for name, effect in DOWNGRADES.items()
         if lab.environment.get(name, "0").lower() not in ("", "0", "false")
     ]
+    if stack.count_error:
+        warnings.append(f"The platform cannot count its devices, which blocks `parallel`: {stack.count_error}")
     if not shutil.which(lab.environment.get("CXX", "g++")):
         warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
     for warning in warnings:

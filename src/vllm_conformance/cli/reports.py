@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.gate.coverage import RequiredCases
 from vllm_conformance.gate.rule import rule
 from vllm_conformance.results.files import RESULTS
 from vllm_conformance.results.known.draft import draft as draft_entries
@@ -24,7 +25,7 @@ Style = Literal["terminal", "markdown", "html", "junit"]
 def gate(
     directories: Sequence[Path],
     baseline: Sequence[Path] = (),
-    required: Callable[[str], Sequence[str]] | None = None,
+    required: RequiredCases | None = None,
     profile: str | None = None,
     output: Path | None = None,
 ) -> int:

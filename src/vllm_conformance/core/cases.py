@@ -10,6 +10,7 @@ FEATURE_FAMILIES = ("scheduling", "lora", "speculation", "parallel")
 # Requirements that only an option plans.
 OPTIONAL = ("scheduling.explore", "scheduling.replay")
 FAMILIES = CORE_FAMILIES + FEATURE_FAMILIES
+REQUIREMENT_ID = r"[a-z][a-z0-9_]*\.[a-z0-9][a-z0-9_.-]*"
 PROFILES = ("smoke", "standard", "release")
 
 Status = Literal["pass", "fail", "crash", "timeout", "blocked", "unsupported", "error"]

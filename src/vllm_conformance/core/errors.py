@@ -27,6 +27,10 @@ class SuiteError(Outcome):
     status = "error"
 
 
+class Unproved(SuiteError):
+    """The workload did not reach the behaviour that the check is about."""
+
+
 class Unsupported(Outcome):
     """The backend declares a limit that rules the case out."""
 

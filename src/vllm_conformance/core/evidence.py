@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.errors import Unproved
 
 
 @dataclass
@@ -28,7 +28,7 @@ def begin() -> Evidence:
 def witness(what: str, happened: object) -> None:
     """Make the case an `error` unless its workload exercised the behaviour: no check passes on nothing."""
     if not happened:
-        raise SuiteError(f"The workload proved nothing.\nIt was meant to show that {what}.")
+        raise Unproved(f"The workload proved nothing.\nIt was meant to show that {what}.")
     _current.witnesses += 1
 
 

@@ -62,6 +62,17 @@ class Request:
         values = ((spec, getattr(self, spec.name)) for spec in fields(self)[1:])
         return {spec.name: value for spec, value in values if value != spec.default}
 
+    def token_ids(self) -> set[int]:
+        """Every token that the request names."""
+        lists = (
+            self.prompt,
+            self.logprob_token_ids,
+            self.allowed_token_ids,
+            self.stop_token_ids,
+            dict(self.logit_bias),
+        )
+        return {token for tokens in (*lists, *self.bad_words, *self.stop) for token in tokens}
+
     def __str__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self.settings().items())
         return f"{len(self.prompt)}-token prompt, {settings}"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import filelock
 
 from vllm_conformance.backends import Backend
 
@@ -40,10 +40,9 @@ def claim(
 
 def _lock(locks: ExitStack, name: str) -> bool:
     path = Path(tempfile.gettempdir(), f"vllm-conformance-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
-    descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT))
-    locks.callback(os.close, descriptor)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        # Other users of the machine must be able to take it too.
+        locks.enter_context(filelock.FileLock(path, timeout=0, mode=0o666))
+    except filelock.Timeout:
         return False
     return True

@@ -20,6 +20,12 @@ RELEVANT = re.compile(
     r"(VLLM|TORCH|PYTORCH|TRITON|CUDA|NCCL|HIP|HSA|ROCM|ROCR|PT|HABANA|ZE|ONEAPI|XLA|JAX|TPU|TT|ASCEND|HCCL|OMP)[A-Z]*_"
     r"|PYTHONPATH$|LD_PRELOAD$|MODEL_IMPL_TYPE$"
 )
+# These only say which job, shell or device this is. One that is missing here costs a compile, never a wrong graph.
+NO_SWITCH = re.compile(
+    r"(CI|GITHUB|GITLAB|ACTIONS|RUNNER|BUILDKITE|JENKINS|HUDSON|BUILD|JOB|GIT|SLURM|PYTEST|TOX|SSH|XDG|TERM|TMUX)(_|$)"
+    r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED)$"
+    r"|\w*VISIBLE_(DEVICES|MODULES)$"
+)
 SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)")
 SECRET_VALUE = re.compile(r"://[^/\s]*@|(key|token|secret|password|signature)[\"']?\s*[=:]", re.IGNORECASE)
 
@@ -32,9 +38,8 @@ def base_environment(workers: int) -> dict[str, str]:
 
 
 def graph_tag(environment: Mapping[str, str], device: str) -> str:
-    """Tells apart graphs that were compiled under other switches. Which of its devices a job got is no switch."""
-    switches = {name: value for name, value in reportable(environment).items() if "VISIBLE" not in name}
-    return json_digest([switches, device])
+    """Tells apart graphs that were compiled under other switches. A plugin may call its switch anything."""
+    return json_digest([{name: value for name, value in environment.items() if not NO_SWITCH.match(name)}, device])
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -11,6 +11,8 @@ from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import Record, to_json
 from vllm_conformance.results.text import counted, some_of
 
+# A profile's case ids, given a backend and a revision.
+RequiredCases = Callable[[str, int], Sequence[str]]
 _MOST_SHARDS_NAMED = 20
 
 
@@ -51,14 +53,15 @@ def missing_shards(reports: Sequence[Report]) -> list[str]:
     return lines
 
 
-def shortfalls(reports: Sequence[Report], profile: str, required: Callable[[str], Sequence[str]]) -> list[str]:
+def shortfalls(reports: Sequence[Report], profile: str, required: RequiredCases) -> list[str]:
     """What the reports lack of a profile's whole case list, for each backend that they hold."""
     recorded = {case["id"] for report in reports for case in report.cases}
     lines = []
-    for backend in sorted({backend_of(case_id) for report in reports for case_id in report.plan}):
-        if absent := [case_id for case_id in required(backend) if case_id not in recorded]:
+    for backend, revision in revisions_run(reports).items():
+        if absent := [case_id for case_id in required(backend, revision) if case_id not in recorded]:
             lines.append(
-                f"{backend}: the {profile} profile requires {counted(len(absent), 'more case')}: {some_of(absent)}"
+                f"{backend}: at revision {revision}, the {profile} profile requires "
+                f"{counted(len(absent), 'more case')}: {some_of(absent)}"
             )
     if profile == "release":
         # Selectors can widen a smaller profile to the same ids, but not to the same samples.
@@ -69,6 +72,12 @@ def shortfalls(reports: Sequence[Report], profile: str, required: Callable[[str]
             if report.selection.get("profile") not in (None, "release")
         ]
     return lines
+
+
+def revisions_run(reports: Sequence[Report]) -> dict[str, int]:
+    """For each backend, the newest revision of the profiles that one of its reports was run with."""
+    pairs = {(backend_of(case_id), report.revision) for report in reports for case_id in report.plan}
+    return dict(sorted(pairs))
 
 
 def cases_by_backend(reports: Sequence[Report]) -> dict[str, list[Record]]:

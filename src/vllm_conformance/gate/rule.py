@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from vllm_conformance.gate.baseline import builds, compare
-from vllm_conformance.gate.coverage import cases_by_backend, missing_shards, refusals, shortfalls
+from vllm_conformance.gate.conformance import conformance, not_proved
+from vllm_conformance.gate.coverage import (
+    RequiredCases,
+    missing_shards,
+    refusals,
+    revisions_run,
+    shortfalls,
+)
 from vllm_conformance.gate.verdict import surprises
 from vllm_conformance.results.reader import Report
-from vllm_conformance.results.records import standing
 from vllm_conformance.results.ruling import Answer, Ruling, Section
-from vllm_conformance.results.text import counted
 
 
 def rule(
     reports: Sequence[Report],
     baseline: Sequence[Report] = (),
-    required: Callable[[str], Sequence[str]] | None = None,
+    required: RequiredCases | None = None,
     profile: str | None = None,
     *,
     some_shards: bool = False,
@@ -24,27 +29,27 @@ def rule(
     """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
     refused = refusals(reports)
     absent_shards = missing_shards(reports)
-    scope = counted(sum(len(report.cases) for report in reports), "case")
+    scope = "not held to a profile"
+    if required is not None:
+        refused += shortfalls(reports, profile or "required", required)
+        revisions = " and ".join(map(str, sorted(set(revisions_run(reports).values()) or [1])))
+        scope = f"held to the whole {profile or 'required'} profile at revision {revisions}"
     if not some_shards:
         refused += absent_shards
     elif absent_shards:
         shards = sorted(report.shard for report in reports if report.shard)
-        scope += f" of shard {', '.join(f'{number}/{total}' for number, total in shards)} only"
-    if required is not None:
-        refused += shortfalls(reports, profile or "required", required)
-        scope += f", the whole {profile or 'required'} profile"
-    else:
-        scope += ", not held to a profile"
+        scope = f"of shard {', '.join(f'{number}/{total}' for number, total in shards)} only, {scope}"
 
     unexpected = surprises(reports)
     sections = [
         Section("Refused", refused, fails=True),
         Section("Unexpected", unexpected, fails=True),
         *_against_baseline(baseline, reports),
+        Section("Not proved", not_proved(reports), fails=False),
         Section("Notes", _differing_releases(reports), fails=False),
     ]
     sections = [section for section in sections if section.lines]
-    return Ruling(sections, _no_regression(sections, bool(baseline)), _conformant(reports, refused, scope))
+    return Ruling(sections, _no_regression(sections, bool(baseline)), conformance(reports, bool(refused), scope))
 
 
 def _no_regression(sections: Sequence[Section], has_baseline: bool) -> Answer:
@@ -52,25 +57,6 @@ def _no_regression(sections: Sequence[Section], has_baseline: bool) -> Answer:
         return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}")
     compared = "nothing lost against the baseline" if has_baseline else "no baseline given"
     return Answer(True, "No regression: holds", f"nothing unexpected, {compared}")
-
-
-def _conformant(reports: Sequence[Report], refused: list[str], scope: str) -> Answer:
-    if refused:
-        return Answer(False, "Conformant: no", "the reports were refused")
-    objections = {}
-    for backend, cases in cases_by_backend(reports).items():
-        standings = [standing(case) for case in cases]
-        nouns = {
-            "unexpected result": standings.count("unexpected"),
-            "known failure": standings.count("known"),
-        }
-        objections[backend] = " and ".join(counted(number, noun) for noun, number in nouns.items() if number)
-    if any(objections.values()):
-        each = (f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items())
-        return Answer(False, "Conformant: no", "; ".join(each))
-    if any(report.problems for report in reports):
-        return Answer(False, "Conformant: no", "the run reported problems")
-    return Answer(True, "Conformant: yes", scope)
 
 
 def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Section]:

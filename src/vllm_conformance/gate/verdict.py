@@ -23,10 +23,13 @@ def judge_run(report: Report) -> Verdict:
 
 
 def proves_something(cases: Iterable[Record]) -> bool:
+    return any(case["status"] in _PROVING for case in served(cases))
+
+
+def served(cases: Iterable[Record]) -> list[Record]:
+    """Reading source takes no engine, so it counts only where there is nothing else."""
     everything = list(cases)
-    # Reading source takes no engine, so it counts only in a run of nothing else.
-    served = [case for case in everything if not case["id"].endswith("/dispatch.source")]
-    return any(case["status"] in _PROVING for case in served or everything)
+    return [case for case in everything if not case["id"].endswith("/dispatch.source")] or everything
 
 
 def defects(report: Report) -> list[str]:

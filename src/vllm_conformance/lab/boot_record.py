@@ -18,6 +18,7 @@ def boot_record(spec: EngineSpec, task: str, arguments: Mapping[str, Any], facts
         "type": "boot",
         "cell": spec.cell,
         "setup": spec.setup.name,
+        "features": [feature.name for feature in spec.setup.features],
         "driver": spec.driver.name,
         "task": task,
         "arguments": shown("", arguments),

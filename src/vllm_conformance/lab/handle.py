@@ -17,10 +17,10 @@ from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.reference import Reference
-from vllm_conformance.planning.requirements import PLAIN
+from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.process.wire import Question
 
 Result = TypeVar("Result")
@@ -38,6 +38,8 @@ class Engine:
         self.mode: Mode = spec.mode
         self.model: Model = spec.model
         self.dtype = spec.dtype
+        # What the engine has served through this handle, and so for one case.
+        self.runs: list[Run] = []
 
     @property
     def reference(self) -> Reference:
@@ -48,12 +50,19 @@ class Engine:
         return self.reference.checkpoint
 
     @property
+    def platform(self) -> str:
+        """The class of the platform that vLLM chose when it was imported."""
+        return self._lab.stack().platform_classes[0]
+
+    @property
     def model_sources(self) -> list[Path]:
         return [Path(folder) for folder in self._lab.stack().model_sources]
 
     @property
     def facts(self) -> EngineFacts:
-        return self._lab.facts(self._spec, self._setup_arguments)
+        facts = self._lab.facts(self._spec, self._setup_arguments)
+        self._spec.setup.require_in_effect(facts)
+        return facts
 
     @property
     def traits(self) -> frozenset[str]:
@@ -77,6 +86,7 @@ class Engine:
             self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
             raise
         self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
+        self.runs.append(run)
         return run
 
     def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
@@ -154,8 +164,10 @@ class Engine:
             return driver.ask(question)
 
     def _running(self) -> Running:
-        return self._lab.running(self._spec, self._setup_arguments)
+        running = self._lab.running(self._spec, self._setup_arguments)
+        self._spec.setup.require_in_effect(self._lab.facts(self._spec, self._setup_arguments))
+        return running
 
     def _setup_arguments(self) -> Mapping[str, Any]:
         plain = Engine(self._lab, replace(self._spec, setup=PLAIN))
-        return {**self._spec.setup.engine_args(plain), **self._overrides}
+        return {**self._spec.setup.arguments(plain), **self._overrides}

@@ -77,7 +77,9 @@ class Lab:
             raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
 
     def reference(self, spec: EngineSpec, engine_length: Callable[[], int] = lambda: MAX_LENGTH) -> Reference:
-        return Reference(self._references, self._scores, self._scratch, spec.model, spec.dtype, None, engine_length)
+        return Reference(
+            self._references, self._scores, self._scratch, spec.model, spec.dtype, spec.setup.reference, engine_length
+        )
 
     def facts(self, spec: EngineSpec, of_setup: SetupArguments) -> EngineFacts:
         if spec.name not in self._facts:

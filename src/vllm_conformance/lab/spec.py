@@ -10,9 +10,9 @@ from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.core.traffic import LOGPROBS, Request
 from vllm_conformance.engine.driver import Driver
 from vllm_conformance.engine.stepwise import StepwiseDriver
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.planning.requirements import PLAIN, Setup
+from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.features import PLAIN, Setup
 
 MAX_LENGTH = 640
 MAX_SEQUENCES = 72

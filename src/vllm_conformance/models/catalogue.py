@@ -4,65 +4,24 @@ from __future__ import annotations
 
 import json
 import re
-import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.core.documents import tomllib
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.models.recipes import Model, Recipe, label, parse, read_recipe
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-RECIPE_FORMAT = 1
-RECIPE_FIELDS = {
-    "format": int,
-    "model_type": str,
-    "covers": str,
-    "core": bool,
-    "lacks": list,
-    "config": dict,
-    "engine": dict,
-    "sensitive_to": dict,
-}
-LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
 SHRUNK = "tiny:"
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model_type: str
-    config: Mapping[str, Any] = field(default_factory=dict)
-    # True if `config` describes a full-size model, to be shrunk.
-    shrink: bool = False
-    covers: str = ""
-    # Arguments of vllm.LLM that this model is served with.
-    engine: Mapping[str, Any] = field(default_factory=dict)
-    # For each parameter of the mechanism, another value that must visibly change the output.
-    sensitive_to: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Model:
-    # Its name in case ids, and what to give `--model` to get it again.
-    name: str
-    selector: str
-    # None for a real checkpoint, which `selector` then locates.
-    recipe: Recipe | None = field(default=None, compare=False)
-    core: bool = False
-    lacks: tuple[str, ...] = ()
 
 
 @cache
 def built_in_models() -> dict[str, Model]:
     """The core models first, Llama at their head."""
-    models = [replace(_read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")]
+    models = [replace(read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")]
     models.sort(key=lambda model: (model.name != "llama", not model.core, model.name))
     return {model.name: model for model in models}
 
@@ -73,7 +32,7 @@ def find_model(selector: str) -> Model:
         return built_in[selector.lower()]
     if selector.lower().startswith(SHRUNK):
         model_type = selector[len(SHRUNK) :].lower()
-        return Model(_label(f"tiny-{model_type}"), SHRUNK + model_type, Recipe(model_type, shrink=True))
+        return Model(label(f"tiny-{model_type}"), SHRUNK + model_type, Recipe(model_type, shrink=True))
     path = Path(selector).expanduser()
     if selector and path.exists():
         model = _from_path(path.absolute())
@@ -91,60 +50,22 @@ def find_model(selector: str) -> Model:
 
 def starting_point(model_type: str) -> dict[str, Any]:
     """What `tiny:MODEL_TYPE` changes in Transformers' default configuration before it shrinks that."""
-    return dict(_parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {}))
+    return dict(parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {}))
 
 
 def hub_model(hub_id: str) -> Model:
-    return Model(_label(hub_id.replace("/", "--")), hub_id)
-
-
-def _label(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
+    return Model(label(hub_id.replace("/", "--")), hub_id)
 
 
 def _from_path(path: Path) -> Model:
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise UsageError(f"model {path}: the folder holds no config.json")
-        return Model(_label(path.resolve().name), str(path))
+        return Model(label(path.resolve().name), str(path))
     if path.suffix.lower() != ".json":
-        return _read_recipe(path)
-    config = _parse(path, json.loads)
+        return read_recipe(path)
+    config = parse(path, json.loads)
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise UsageError(f"{path}: a config.json needs a model_type")
     name = path.resolve().parent.name if path.stem.lower() == "config" else path.stem
-    return Model(_label(f"tiny-{name}"), str(path), Recipe(config.pop("model_type"), config, shrink=True))
-
-
-def _parse(path: Path, parser: Any) -> Any:
-    try:
-        return parser(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{path}: {error}") from error
-
-
-def _read_recipe(path: Path) -> Model:
-    written = _parse(path, tomllib.loads)
-    table = {key.lower(): value for key, value in written.items()}
-    if len(table) < len(written):
-        raise UsageError(f"{path}: a field is given twice, in different letter case")
-    for key, value in table.items():
-        if key not in RECIPE_FIELDS:
-            raise UsageError(f"{path}: unknown field {key!r}; valid: {', '.join(RECIPE_FIELDS)}")
-        if not isinstance(value, RECIPE_FIELDS[key]):
-            raise UsageError(f"{path}: {key} must be of type {RECIPE_FIELDS[key].__name__}")
-    if table.get("format", RECIPE_FORMAT) != RECIPE_FORMAT:
-        raise UsageError(f"{path}: format {table['format']} is not known to this release; upgrade the suite")
-    if "model_type" not in table:
-        raise UsageError(f"{path}: model_type is missing")
-    lacks = tuple(str(feature).strip().lower() for feature in table.get("lacks", ()))
-    if not set(lacks) <= set(LACKABLE):
-        raise UsageError(f"{path}: lacks may hold only {', '.join(LACKABLE)}")
-    recipe = Recipe(
-        table["model_type"].strip().lower(),
-        table.get("config", {}),
-        covers=table.get("covers", ""),
-        engine=table.get("engine", {}),
-        sensitive_to=table.get("sensitive_to", {}),
-    )
-    return Model(_label(path.stem), str(path), recipe, table.get("core", False), lacks)
+    return Model(label(f"tiny-{name}"), str(path), Recipe(config.pop("model_type"), config, shrink=True))

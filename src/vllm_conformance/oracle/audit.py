@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.traffic import Completion, Floats, Ints, Logprobs
 from vllm_conformance.oracle import distribution
 from vllm_conformance.oracle.processing import Mistake, process
@@ -65,6 +66,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]) -> Audited:
     request, tokens = completion.request, np.array(completion.tokens)
+    _require_finite(completion, scores)
     prompt = decode = None
     if completion.prompt_logprobs and scores.prompt:
         prompt = _errors(completion.prompt_logprobs, scores.prompt)
@@ -90,6 +92,17 @@ def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistak
     )
     tally = distribution.tally(logits, request, tokens) if request.temperature else distribution.Tally()
     return Audited(completion, prompt, decode, tuple(wrong), noise, tally, exposes)
+
+
+def _require_finite(completion: Completion, scores: Scores) -> None:
+    """A comparison with NaN is false and a bound of infinity holds, so either would let any output through."""
+    for phase, score in (("prompt", scores.prompt), ("output", scores.output)):
+        for name, values in (("fp32", score.exact), ("16-bit", score.rounded)) if score else ():
+            if len(rows := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+                raise SuiteError(
+                    f"The host reference is not finite, so it cannot judge the engine.\n"
+                    f"Its {name} pass gave NaN or infinity at {phase} position {rows[0]} of {completion}."
+                )
 
 
 def _wrong_choice(logits: Intervals, position: int, token: int) -> WrongChoice:
@@ -153,6 +166,11 @@ def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats
     slips = np.take_along_axis(score.rounded - exact, contenders, axis=1)
     noise, offset_noise = (np.maximum(part, rms(part)) for part in (slips.std(axis=1), rms(slips)))
     doubt = np.maximum(DOUBT * noise, ARITHMETIC_DOUBT)[:, None]
+    if not (2 * doubt[:, 0] < np.ptp(exact, axis=1)).any():
+        raise SuiteError(
+            f"The host reference is too noisy in this dtype to rule out any token.\n"
+            f"Its 16-bit logits lie {noise.min():.3g} or more from its fp32 ones over {completion}."
+        )
     logits = Intervals(exact - doubt, exact.copy(), exact + doubt)
     if completion.logprobs and request.logprobs and not request.logprob_token_ids:
         top = _ranked(completion.logprobs, request.logprobs)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.core.traffic import Adapter, Completion, Floats, Run
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.assertions import require
 from vllm_conformance.oracle.audit import Audited, audit_one, scored_ids
 from vllm_conformance.oracle.processing import Mistake

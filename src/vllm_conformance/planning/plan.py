@@ -8,14 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_conformance.backends import Backend, Mode, known_backends
-from vllm_conformance.core.cases import FEATURE_FAMILIES, OPTIONAL, CaseId
+from vllm_conformance.core.cases import CORE_FAMILIES, FEATURE_FAMILIES, OPTIONAL, CaseId
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import Model, built_in_models, hub_model
-from vllm_conformance.planning.requirements import PLAIN, Requirement, Scope, all_requirements
+from vllm_conformance.models.catalogue import built_in_models, hub_model
+from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.discovery import all_requirements
+from vllm_conformance.planning.features import PLAIN
+from vllm_conformance.planning.requirements import Requirement, Scope
 from vllm_conformance.planning.selection import Selection
 
 # vLLM refuses these in float16, on every backend.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+# What a recipe's `lacks` calls these capabilities.
+LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", "draft-model": "speculation"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,16 +105,24 @@ def _requirements(selection: Selection) -> list[Requirement]:
             return requirement.id in selection.extras
         if selection.checks:
             return not {requirement.id, requirement.family}.isdisjoint(selection.checks)
-        return selection.profile != "smoke" or requirement.family not in FEATURE_FAMILIES
+        return selection.profile != "smoke" or not _tests_a_feature(requirement)
 
     chosen = filter(wanted, all_requirements().values())
     return sorted(chosen, key=lambda each: (each.setup != PLAIN, each.setup.name, each.stage))
 
 
+def _tests_a_feature(requirement: Requirement) -> bool:
+    """Such a requirement runs on fewer models. An added family's does if it costs a boot."""
+    family = requirement.family
+    return family in FEATURE_FAMILIES or (family not in CORE_FAMILIES and requirement.setup != PLAIN)
+
+
 def _selected(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
     backend, model, mode = scope.backend, scope.model, scope.mode
-    feature = requirement.family in FEATURE_FAMILIES and requirement.id not in OPTIONAL
-    if not set(model.lacks).isdisjoint([requirement.family, *requirement.needs]):
+    feature = _tests_a_feature(requirement) and requirement.id not in OPTIONAL
+    if not set(model.lacks).isdisjoint(
+        [requirement.family, *(LACKED_AS.get(need, need) for need in requirement.needs)]
+    ):
         return False
     if selection.modes and mode.name not in selection.modes:
         return False

@@ -1,42 +1,24 @@
-"""The `requirement` decorator, and the list of all requirements."""
+"""The `requirement` decorator."""
 
 from __future__ import annotations
 
 import inspect
-import runpy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
-from vllm_conformance.backends.declaration import Backend, Capability, Mode
-from vllm_conformance.core.cases import FAMILIES
-from vllm_conformance.core.paths import CHECKS
-from vllm_conformance.models.catalogue import Model
-
-if TYPE_CHECKING:
-    from vllm_conformance.lab.handle import Engine
+from vllm_conformance.backends.declaration import CAPABILITIES, Backend, Capability, Mode
+from vllm_conformance.core.spelling import require_known
+from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.features import PLAIN, Feature, Setup
 
 Check = TypeVar("Check", bound=Callable[..., None])
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Engine options that a check needs. Each set-up costs a boot."""
-
-    name: str
-    # Given the cell's plain engine, which boots only if this asks it something.
-    engine_args: Callable[[Engine], Mapping[str, Any]] = field(default=lambda plain: {}, compare=False)
-    needs: tuple[Capability, ...] = ()
-    # Boot the backend's baseline mode, whatever the cell's.
-    uncompiled: bool = False
-    # Start from the compile cache that the set-up's last boot left.
-    keeps_compile_cache: bool = False
-
-
-PLAIN = Setup("plain")
+# What a check boots with: a set-up, a feature, or several features together.
+Booted = Setup | Feature | Sequence[Feature]
+# The name, in a file of checks, of the list of all that the file has declared.
+DECLARED = "_declared_checks"
 
 
 class Stage(IntEnum):
@@ -76,7 +58,7 @@ def requirement(
     name: str,
     *,
     variants: Sequence[str] = (),
-    setup: Setup | Mapping[str, Setup] = PLAIN,
+    setup: Booted | Mapping[str, Booted] = PLAIN,
     stage: Stage = Stage.ANY,
     needs: Sequence[Capability] = (),
     where: Callable[[Scope], bool] = lambda scope: True,
@@ -87,28 +69,34 @@ def requirement(
     Each of `variants` is a requirement of its own, NAME-VARIANT, which the check gets as `variant`.
     `setup` may give each variant its own.
     """
+    require_known("capability", needs, CAPABILITIES)
 
     def declare(check: Check) -> Check:
-        family = Path(check.__code__.co_filename).stem.removeprefix("test_")
+        function = inspect.unwrap(check)
+        family = family_of(Path(function.__code__.co_filename))
+        function.__globals__.setdefault(DECLARED, []).append(check)
         text = inspect.cleandoc(check.__doc__ or "")
         declared = []
         for variant in variants or [""]:
-            own = setup if isinstance(setup, Setup) else setup[variant]
+            own = _as_setup(setup[variant] if isinstance(setup, Mapping) else setup)
             id = f"{family}.{name}-{variant}".removesuffix("-")
-            declared.append(Requirement(id, text, variant, own, stage, (*needs, *own.needs), where, costly))
+            declared.append(Requirement(id, text, variant, own, stage, (*needs, *own.all_needs), where, costly))
         check.requirements = declared  # type: ignore[attr-defined]
         return check
 
     return declare
 
 
+def _as_setup(booted: Booted) -> Setup:
+    if isinstance(booted, Setup):
+        return booted
+    return Setup.of([booted] if isinstance(booted, Feature) else booted)
+
+
+def family_of(file: Path) -> str:
+    return file.stem.removeprefix("test_")
+
+
 def declared_by(check: object) -> Sequence[Requirement]:
     declared = getattr(check, "requirements", None) if inspect.isfunction(check) else None
     return declared or ()
-
-
-@cache
-def all_requirements() -> dict[str, Requirement]:
-    files = (CHECKS / f"test_{family}.py" for family in FAMILIES)
-    checks = (check for file in files for check in runpy.run_path(str(file)).values())
-    return {declared.id: declared for check in checks for declared in declared_by(check)}

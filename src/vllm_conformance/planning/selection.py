@@ -9,10 +9,11 @@ from typing import Any
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.backends.declaration import DTYPES
-from vllm_conformance.core.cases import FAMILIES, PROFILES
+from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import Model, find_model
-from vllm_conformance.planning.requirements import all_requirements
+from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.discovery import all_requirements, families
 
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -78,7 +79,7 @@ def _valid(kind: str, given: Iterable[str], valid: Collection[str]) -> tuple[str
 
 def _check(name: str) -> str:
     family, dot, _ = name.partition(".")
-    [family] = _valid("family", [family], FAMILIES)
+    [family] = _valid("family", [family], families())
     if not dot:
         return family
     return _valid("requirement", [name], [id for id in all_requirements() if id.startswith(f"{family}.")])[0]

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable
 
 from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Child, log_tail
 from vllm_conformance.process.wire import Question, Value

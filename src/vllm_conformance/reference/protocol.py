@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_conformance.core.traffic import Floats, Ints
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.wire import Question
 
 

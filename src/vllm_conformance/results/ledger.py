@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path, PurePosixPath
-from typing import Any, TextIO
+from typing import Any
+
+import filelock
 
 from vllm_conformance import __version__
 from vllm_conformance.core.errors import UsageError
@@ -35,7 +36,7 @@ def check_vacant(directory: Path | str) -> None:
 class Ledger:
     """The one writer of a report's folder. Get one from `create` or `resume`."""
 
-    def __init__(self, directory: Path, lock: TextIO) -> None:
+    def __init__(self, directory: Path, lock: filelock.BaseFileLock) -> None:
         self.directory = directory
         self._lock = lock
         self._logs = _indexed_logs(directory)
@@ -85,31 +86,28 @@ class Ledger:
         return name
 
     def close(self, interrupted: bool = False, seconds: Mapping[str, float] | None = None) -> None:
-        with self._lock, self._results:
-            self.write(
-                {
-                    "type": "end",
-                    "finished": _now(),
-                    "interrupted": interrupted,
-                    "seconds": dict(seconds or {}),
-                }
-            )
+        end = {"type": "end", "finished": _now(), "interrupted": interrupted, "seconds": dict(seconds or {})}
+        try:
+            with self._results:
+                self.write(end)
+        finally:
+            self._lock.release()
 
 
 @contextmanager
-def _locking(directory: Path) -> Iterator[TextIO]:
+def _locking(directory: Path) -> Iterator[filelock.BaseFileLock]:
     """Lock the folder; the lock outlives the block unless the block fails."""
     with refusing_os_errors(directory):
         directory.mkdir(parents=True, exist_ok=True)
-        lock = (directory / _LOCK).open("a", encoding="utf-8")
+        lock = filelock.FileLock(directory / _LOCK)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another run is writing its report to {directory}") from None
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UsageError(f"another run is writing its report to {directory}") from None
+        try:
             yield lock
         except BaseException:
-            lock.close()
+            lock.release()
             raise
 
 

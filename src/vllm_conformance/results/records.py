@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
 
 from vllm_conformance.core.cases import STATUSES
+from vllm_conformance.core.documents import converted
 
 FORMAT = 1
 FAILURES = ("fail", "crash", "timeout", "blocked")
@@ -15,37 +18,94 @@ Record = dict[str, Any]
 Standing = Literal["unexpected", "missing", "known", "pass", "unsupported"]
 STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
-_NULL = type(None)
-_NUMBER = (float, int, _NULL)
-_TYPE_NAMES: dict[type, str] = {
-    str: "text",
-    int: "an integer",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
-_CASE_TEXT = ("id", "family", "backend", "model", "mode", "dtype", "status", "message")
-_REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
-    "run": {"format": (int,)},
-    "plan": {"cases": (list,)},
-    "environment": {"build": (dict,)},
-    "case": {**dict.fromkeys(_CASE_TEXT, (str,)), "known": (bool,)},
-    "cell": {"cell": (str,)},
-    "problem": {"message": (str,)},
-}
-_OPTIONAL: dict[str, dict[str, tuple[type, ...]]] = {
-    "plan": {"shard": (list,), "selection": (dict,)},
-    "environment": {"backend": (str,), "variables": (dict,)},
-    "case": {
-        **dict.fromkeys(("reason", "link", "problem", "reproduce", "log"), (str,)),
-        "seconds": _NUMBER,
-        "notes": (list,),
-        "measurements": (dict,),
-        "plot": (dict,),
-    },
-    "cell": {"setup": (str,), "boot_seconds": _NUMBER, "steps": (dict,)},
-    "end": {"interrupted": (bool,)},
+_CaseId = Annotated[str, msgspec.Meta(pattern=r"^[^/]*(/[^/]*){4}$")]
+_CASE_ID = "a case id (backend/model/mode/dtype/requirement)"
+
+
+# What readers rely on in each type of record. A record is kept as it was read, with any field that is not named here.
+class RunLine(msgspec.Struct):
+    format: int
+
+
+class PlanLine(msgspec.Struct):
+    cases: Annotated[list[_CaseId], msgspec.Meta(description=f"a list with nothing that is not {_CASE_ID}")]
+    shard: tuple[int, int] | None = None
+    selection: Record | None = None
+    revision: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.shard and not 1 <= self.shard[0] <= self.shard[1]:
+            raise ValueError(f"shard {list(self.shard)} is not [I, N] with I from 1 to N")
+
+
+class EnvironmentLine(msgspec.Struct):
+    build: Record
+    backend: str | None = None
+    variables: Record | None = None
+
+
+class CaseLine(msgspec.Struct):
+    id: Annotated[_CaseId, msgspec.Meta(description=_CASE_ID)]
+    family: str
+    backend: str
+    model: str
+    mode: str
+    dtype: str
+    status: str
+    message: str
+    known: bool
+    reason: str | None = None
+    link: str | None = None
+    problem: str | None = None
+    reproduce: str | None = None
+    log: str | None = None
+    seconds: float | None = None
+    notes: list[Any] | None = None
+    measurements: Record | None = None
+    plot: Record | None = None
+
+    def __post_init__(self) -> None:
+        if self.status not in STATUSES:
+            raise ValueError(f"status {self.status!r} is not one of {', '.join(STATUSES)}")
+
+
+class StepTimes(msgspec.Struct):
+    median: float | None = None
+    worst: float | None = None
+
+
+class CellLine(msgspec.Struct):
+    cell: str
+    setup: str | None = None
+    boot_seconds: float | None = None
+    steps: dict[str, StepTimes] | None = None
+
+
+class BootLine(msgspec.Struct):
+    cell: str
+    setup: str | None = None
+    arguments: Record | None = None
+    resolved: Record | None = None
+    changes: Record | None = None
+
+
+class ProblemLine(msgspec.Struct):
+    message: str
+
+
+class EndLine(msgspec.Struct):
+    interrupted: bool | None = None
+
+
+_SHAPES: dict[str, type[msgspec.Struct]] = {
+    "run": RunLine,
+    "plan": PlanLine,
+    "environment": EnvironmentLine,
+    "case": CaseLine,
+    "cell": CellLine,
+    "boot": BootLine,
+    "problem": ProblemLine,
+    "end": EndLine,
 }
 
 
@@ -65,35 +125,11 @@ def check_shape(record: object) -> None:
     """Raise ValueError for a field that readers rely on. Unknown types and fields are let through."""
     if not isinstance(record, dict) or not isinstance(record.get("type"), str):
         raise ValueError("not a JSON object with a 'type'")
-    kind = record["type"]
-    for name, types in _REQUIRED.get(kind, {}).items():
-        if type(record.get(name)) not in types:
-            raise ValueError(f"the {kind} record's {name!r} is missing or not {_TYPE_NAMES[types[0]]}")
-    for name, types in _OPTIONAL.get(kind, {}).items():
-        if record.get(name) is not None and type(record[name]) not in types:
-            raise ValueError(f"the {kind} record's {name!r} is not {_TYPE_NAMES[types[0]]}")
-    if kind == "case":
-        _check_id(record["id"])
-        if record["status"] not in STATUSES:
-            raise ValueError(f"status {record['status']!r} is not one of {', '.join(STATUSES)}")
-    elif kind == "plan":
-        for case_id in record["cases"]:
-            _check_id(case_id)
-        _check_shard(record.get("shard"))
-    elif kind == "cell":
-        for times in (record.get("steps") or {}).values():
-            if not isinstance(times, dict) or any(type(times.get(name)) not in _NUMBER for name in ("median", "worst")):
-                raise ValueError("the cell record's 'steps' do not hold times")
-
-
-def _check_id(case_id: object) -> None:
-    if not isinstance(case_id, str) or case_id.count("/") != 4:
-        raise ValueError(f"{case_id!r} is not a case id (backend/model/mode/dtype/requirement)")
-
-
-def _check_shard(shard: list[Any] | None) -> None:
-    if shard is not None and not ([type(n) for n in shard] == [int, int] and 1 <= shard[0] <= shard[1]):
-        raise ValueError(f"shard {shard!r} is not [I, N] with I from 1 to N")
+    if shape := _SHAPES.get(record["type"]):
+        try:
+            converted(record, shape)
+        except ValueError as error:
+            raise ValueError(f"in the {record['type']} record, {error}") from None
 
 
 def to_json(value: object) -> str:

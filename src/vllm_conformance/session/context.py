@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,15 @@ import pytest
 from _pytest.mark.expression import Expression
 
 from vllm_conformance.backends import known_backends
-from vllm_conformance.core.cases import FAMILIES
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.planning.discovery import families
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.planning.selection import select
 from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.session.notices import Notices
 from vllm_conformance.workloads.schedules import read_schedule
 
 CONTEXT = pytest.StashKey["Context"]()
@@ -29,12 +29,13 @@ class Context:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         config.stash[CONTEXT] = self
+        self.notices = Notices(config)
         self.options = {name: config.getoption(f"--vc-{name}") for name in SELECTORS | RUN_OPTIONS}
         self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self.is_worker = bool(self.worker_input)
         # The cases that the report being resumed has already.
         self.finished: set[str] = set(self.worker_input.get("vc_finished", ()))
-        for name in (*known_backends(), *FAMILIES):
+        for name in (*known_backends(), *families()):
             config.addinivalue_line("markers", f"{name}: vllm-conformance cases of this backend or family")
         self.selection = select(self.options, _marked_backends(config.option.markexpr))
         for name in ("boot-timeout", "step-timeout"):
@@ -61,14 +62,9 @@ class Context:
             empty_caches=self.selection.profile == "release",
             workers=self.worker_input.get("workercount", 1),
         )
-        lab = Lab(settings, self._say)
+        lab = Lab(settings, self.notices.say)
         self.config.add_cleanup(lab.close)
         return lab
-
-    def _say(self, text: str) -> None:
-        capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled():
-            print(f"\n[{text}] ", end="", file=sys.stderr, flush=True)
 
 
 def case_of(item: pytest.Item | None) -> Case | None:
@@ -91,10 +87,10 @@ def _marked_backends(text: str) -> list[str]:
     named = [
         backend
         for backend in known_backends()
-        if any(selects(backend, family) and not selects(family) for family in FAMILIES)
+        if any(selects(backend, family) and not selects(family) for family in families())
     ]
-    if not named and not any(map(selects, FAMILIES)):
+    if not named and not any(map(selects, families())):
         raise UsageError(
-            f"-m {text!r} selects no case; backends: {', '.join(known_backends())}; families: {', '.join(FAMILIES)}"
+            f"-m {text!r} selects no case; backends: {', '.join(known_backends())}; families: {', '.join(families())}"
         )
     return named

@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.core.cases import CaseId
+from vllm_conformance.core.cases import REQUIREMENT_ID, CaseId
 
-_CASE_IN_NODE_ID = re.compile(r"\[((?:[^/\[\]]+/){4}[a-z]+\.[^/\[\]]+)\]")
+_CASE_IN_NODE_ID = re.compile(rf"\[((?:[^/\[\]]+/){{4}}{REQUIREMENT_ID})\]")
 
 
 def case_id_in(node_id: str) -> CaseId | None:

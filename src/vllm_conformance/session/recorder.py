@@ -17,11 +17,13 @@ from vllm_conformance.core.paths import cache_root
 from vllm_conformance.gate.verdict import differences, judge_run
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.planning.plan import idle_selectors, whole_profile
+from vllm_conformance.planning.revisions import current_revision
 from vllm_conformance.results.ledger import Ledger, check_vacant
 from vllm_conformance.results.reader import Report, finished_cases, read_report
+from vllm_conformance.results.records import Record
 from vllm_conformance.session import distribution, summary
 from vllm_conformance.session.context import Context
-from vllm_conformance.session.runner import RECORDS, Record
+from vllm_conformance.session.runner import RECORDS
 from vllm_conformance.session.views import write_views
 
 COULD_NOT_ASK = 2
@@ -73,6 +75,7 @@ class Recorder:
         self._plan = plan = {
             "type": "plan",
             "cases": cases,
+            "revision": current_revision(),
             "shard": list(selection.shard) if selection.shard else None,
             "selection": selection.record() | {"filter": config.option.keyword},
         }

@@ -7,22 +7,22 @@ import socket
 import traceback
 from collections.abc import Generator
 from datetime import date
-from typing import Any
 
 import pytest
 
 from vllm_conformance.backends import backend_for
 from vllm_conformance.core import evidence
 from vllm_conformance.core.cases import Status
-from vllm_conformance.core.errors import Outcome, Unsupported, UsageError
+from vllm_conformance.core.errors import Blocked, Outcome, Unproved, Unsupported, UsageError
 from vllm_conformance.engine.environment import reportable
+from vllm_conformance.lab.handle import Engine
 from vllm_conformance.lab.host import absence
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known import Judgement
+from vllm_conformance.results.records import Record
 from vllm_conformance.session.context import Context, case_of
 
-Record = dict[str, Any]
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
 
@@ -48,17 +48,27 @@ class Runner:
             return (yield)
         self._context.lab.require_present(spec_of(case))
         self._require_capabilities(case)
-        result = yield
+        engine = pyfuncitem.funcargs.get("engine")
+        runs = engine.runs if isinstance(engine, Engine) else []
+        try:
+            result = yield
+        except Unproved:
+            # The workload is not to blame for missing what the engine left out.
+            case.requirement.setup.require_shown_in(runs)
+            raise
+        case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
         return result
 
     def _require_capabilities(self, case: Case) -> None:
-        lacks = dict(case.backend.limits.lacks)
-        if self._context.lab.stack().device_count < 2:
+        lacks, stack = dict(case.backend.limits.lacks), self._context.lab.stack()
+        if stack.device_count < 2 and not stack.count_error:
             lacks.setdefault("tensor-parallel", "this machine has one device")
         for capability in case.requirement.needs:
             if capability in lacks:
                 raise Unsupported(f"Backend {case.backend.name} lacks {capability}: {lacks[capability]}")
+        if stack.count_error and "tensor-parallel" in case.requirement.needs:
+            raise Blocked(f"The platform cannot count its devices.\n{stack.count_error}")
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         case, following = case_of(item), case_of(nextitem)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from vllm_conformance.backends import Backend
+from vllm_conformance.backends.declaration import CAPABILITIES
 from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import LOGPROBS, Request
 from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -55,6 +59,7 @@ class Workloads:
         return Request(self.tokens(prompt_length), max_tokens, **settings)
 
     def allows(self, capability: str) -> bool:
+        require_known("capability", [capability], CAPABILITIES)
         return capability not in self._limits.lacks
 
     def logprobs(self, form: str = "logprobs", prompt: bool = False) -> dict[str, Any]:
@@ -67,6 +72,17 @@ class Workloads:
             evidence.note("no prompt logprobs on this backend")
             prompt = False
         return {"logprobs": count, "prompt_logprobs": count if prompt else None}
+
+    def require_fit(self, requests: Sequence[Request]) -> None:
+        """vLLM rightly refuses a request that does not fit, and that must not count as its crash."""
+        most_logprobs, room = min(LOGPROBS, self._limits.max_logprobs), self._engine.facts.max_length
+        for row, request in enumerate(requests):
+            if (token := max(request.token_ids())) >= self.vocabulary:
+                raise UsageError(f"request {row} names token {token}, and the vocabulary has {self.vocabulary} tokens")
+            if (length := len(request.prompt) + request.max_tokens) > room:
+                raise UsageError(f"request {row} can grow to {length} tokens, and the engine takes {room}")
+            if (count := max(request.logprobs or 0, request.prompt_logprobs or 0)) > most_logprobs:
+                raise UsageError(f"request {row} asks for {count} logprobs, and the engine gives {most_logprobs}")
 
     def watched_batches(self, **settings: Any) -> list[list[Request]]:
         """From one row to as many as the engine takes, and a prompt in two chunks."""

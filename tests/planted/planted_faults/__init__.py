@@ -18,6 +18,7 @@ AREAS = (
     "lora",
     "speculation",
     "parallel",
+    "ignored_options",
     "operational",
 )
 for area in AREAS:

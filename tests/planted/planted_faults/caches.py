@@ -1,7 +1,7 @@
 """Cached keys, metadata and compiled code that are stale or belong elsewhere."""
 
 from planted_faults.catalogue import fault, harness_plant
-from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, ENGINE_ARGS, after, around, before
+from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, after, around
 
 
 @fault("replay-reads-stale-lengths", "scheduling.long-decode", public_case="33638")
@@ -59,27 +59,33 @@ def compile_cache_ignores_config():
 
 
 def emulate_fp8_cache(key_scale):
+    """vLLM allocates its 8-bit cache, and the 16-bit kernels work on a wide twin of it."""
     import torch
 
-    asked = []
+    twins = {}
 
-    @before(f"{ENGINE_ARGS}.create_engine_config")
-    def _(arguments, *args):
-        if arguments.kv_cache_dtype == "fp8":
-            arguments.kv_cache_dtype = "auto"
-            asked.append(True)
+    def twin_of(layer, cache):
+        if layer not in twins or twins[layer].shape != cache.shape:
+            twins[layer] = torch.zeros(cache.shape, dtype=layer.dtype)
+        return twins[layer]
+
+    around(f"{ATTENTION.partition(':')[0]}:_get_attn_isa")(lambda original, *args: original(*args[:3]))
+    for owner in (ATTENTION, ATTENTION_BUILDER):
+        after(f"{owner}.__init__")(lambda _, built, *args: setattr(built, "kv_cache_dtype", "auto"))
 
     @around(f"{ATTENTION}.do_kv_cache_update")
-    def _(original, attention, layer, key, value, *args):
-        if asked:
-            key, value = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (key, value))
-            key = key * key_scale
-        return original(attention, layer, key, value, *args)
+    def _(original, attention, layer, key, value, cache, *args):
+        key, value = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (key, value))
+        return original(attention, layer, key * key_scale, value, twin_of(layer, cache), *args)
+
+    @around(f"{ATTENTION}.forward")
+    def _(original, attention, layer, query, key, value, cache, *args, **kwargs):
+        return original(attention, layer, query, key, value, twin_of(layer, cache), *args, **kwargs)
 
 
 @harness_plant("fp8-cache-emulated")
 def fp8_cache_emulated():
-    """A right fp8 cache for any CPU: it stays in the model's dtype, and holds values rounded to e4m3."""
+    """A right fp8 cache for any CPU: it holds values rounded to e4m3."""
     emulate_fp8_cache(key_scale=1.0)
 
 

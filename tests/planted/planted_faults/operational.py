@@ -1,10 +1,12 @@
 """Engines that do not boot, die or hang, for tests of the harness."""
 
+import math
 import os
 import signal
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 from planted_faults.catalogue import harness_plant
 from planted_faults.patching import around
@@ -44,3 +46,13 @@ def decode_hangs():
         threading.Event().wait()
 
     on_frequency_penalty(hang)
+
+
+@harness_plant("native-call-raises")
+def native_call_raises():
+    """A decode with a frequency penalty calls a native function that a probe intercepts, and that raises."""
+    from vllm_conformance.probes.intercept import Intercepted
+
+    runtime = SimpleNamespace(replay=math.sqrt)
+    Intercepted(runtime, "replay")
+    on_frequency_penalty(lambda: runtime.replay(-1))

@@ -18,9 +18,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.models.catalogue import Recipe
+from vllm_conformance.core.traits import Trait
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.child import configs, shrinking, tasks, weights
+from vllm_conformance.models.recipes import Recipe
 
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
@@ -141,7 +142,7 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
     layer_types = tuple(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     heads = getattr(config, "num_attention_heads", None)
     latent = getattr(config, "kv_lora_rank", None)
-    traits = {
+    traits: dict[Trait, object] = {
         "encoder-decoder": whole.is_encoder_decoder,
         "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
         "mla": latent,

@@ -8,8 +8,9 @@ from typing import Any
 import transformers
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import Recipe, starting_point
+from vllm_conformance.models.catalogue import starting_point
 from vllm_conformance.models.child.shrinking import parameters, shrunk
+from vllm_conformance.models.recipes import Recipe
 
 # What a recipe gets unless it says otherwise, wherever its architecture has the parameter.
 DEFAULTS = {

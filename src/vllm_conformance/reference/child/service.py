@@ -12,10 +12,10 @@ import torch
 import transformers
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import Model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.child import checkpoints, weights
 from vllm_conformance.models.child.tasks import TASKS
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.service import Service
 from vllm_conformance.reference.child import rounding
 from vllm_conformance.reference.child.scorer import scorer_digest

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import difflib
 import re
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import date, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.spelling import suggestion
 from vllm_conformance.results.known.entry import Glob, KnownFailure, comparable
 from vllm_conformance.results.known.judge import KnownFailures
 from vllm_conformance.results.records import FAILURES
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 FORMAT = 1
 MAX_FILE_BYTES = 16 << 20
-_REQUIRED = ("case", "status", "signature", "reason")
-_OPTIONAL = ("link", "vllm", "device", "expires")
+_Text = Annotated[str, msgspec.Meta(description="text in quotes")]
+
+
+class FailureTable(msgspec.Struct):
+    case: Annotated[str | list[str], msgspec.Meta(description="text in quotes, or a list of such")]
+    status: _Text
+    signature: _Text
+    reason: _Text
+    link: _Text = ""
+    vllm: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
+    device: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
+    # A date, with or without quotes.
+    expires: Any = None
 
 
 def load_known_failures(paths: Iterable[Path | str]) -> KnownFailures:
@@ -76,48 +83,32 @@ def _failure_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
-    fields: dict[str, Any] = {}
-    for key, value in table.items():
-        if key.lower() not in _REQUIRED + _OPTIONAL:
-            raise ValueError(f"unknown key {key!r}; {_suggest(key, _REQUIRED + _OPTIONAL)}")
-        if key.lower() in fields:
-            raise ValueError(f"{key.lower()!r} is given twice")
-        fields[key.lower()] = value
-    for key in _REQUIRED:
-        if key not in fields:
-            raise ValueError(f"{key!r} is missing")
+    written = typed_table(table, FailureTable, "key")
+    patterns = [written.case] if isinstance(written.case, str) else written.case
     return KnownFailure(
         origin=origin,
-        patterns=_patterns(fields["case"]),
-        status=_status(_text("status", fields["status"])),
-        signature=_text("signature", fields["signature"]),
-        reason=_text("reason", fields["reason"]),
-        link=_text("link", fields["link"]) if fields.get("link", "") != "" else "",
-        vllm=_version_range(_text("vllm", fields["vllm"])) if "vllm" in fields else None,
-        device=Glob(_text("device", fields["device"])) if "device" in fields else None,
-        expires=_date(fields["expires"]) if "expires" in fields else None,
+        patterns=tuple(Glob(_filled("case", each)) for each in patterns or [""]),
+        status=_status(_filled("status", written.status)),
+        signature=_filled("signature", written.signature),
+        reason=_filled("reason", written.reason),
+        link=written.link.strip(),
+        vllm=None if written.vllm is None else _version_range(_filled("vllm", written.vllm)),
+        device=None if written.device is None else Glob(_filled("device", written.device)),
+        expires=None if written.expires is None else _date(written.expires),
     )
 
 
-def _text(key: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{key!r} must be text in quotes, not {value!r}")
-    if not comparable(value):
+def _filled(key: str, text: str) -> str:
+    if not comparable(text):
         raise ValueError(f"{key!r} is empty")
-    return value.strip()
-
-
-def _patterns(value: object) -> tuple[Glob, ...]:
-    if value == []:
-        raise ValueError("'case' is empty")
-    return tuple(Glob(_text("case", each)) for each in (value if isinstance(value, list) else [value]))
+    return text.strip()
 
 
 def _status(text: str) -> str:
     if text.lower() == "error":
         raise ValueError("status 'error' is the suite's own fault and can never be a known failure")
     if text.lower() not in FAILURES:
-        raise ValueError(f"status {text!r} is not a kind of failure; {_suggest(text, FAILURES)}")
+        raise ValueError(f"status {text!r} is not a kind of failure; {suggestion(text, FAILURES)}")
     return text.lower()
 
 
@@ -135,8 +126,3 @@ def _date(value: object) -> date:
         return datetime.strptime(str(value).strip(), "%Y-%m-%d").date()
     except ValueError:
         raise ValueError(f"expires = {value!r} is not a date written YYYY-MM-DD") from None
-
-
-def _suggest(word: str, choices: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"

@@ -33,6 +33,7 @@ def html_page(reports: Sequence[Report], ruling: Ruling, location: Path) -> str:
         "backends": [_backend(matrix, reports) for matrix in matrices(reports)],
         "cases": [case for report in reports for case in _cases(report, location)],
         "cells": [cell for report in reports for cell in report.cells],
+        "boots": [boot for report in reports for boot in report.of_type("boot")],
     }
     style, script = _asset("page.css"), _asset("plot.js") + _asset("page.js")
     return Template(_asset("page.html")).substitute(

@@ -120,6 +120,17 @@ function timings(scope) {
   return [element("details", {}, element("summary", { className: "quiet" }, "Boot and step times"), ...cells.map(table))];
 }
 
+function boots(scope) {
+  const booted = scope ? report.boots.filter((boot) => within(boot.cell, scope)) : [];
+  const rows = (kind, values) => Object.entries(values ?? {}).map(([name, value]) => [`${kind} ${name}`, value ?? "none"]);
+  const table = (boot) => factTable([
+    ["engine", `${boot.cell} (${boot.setup ?? "plain"})${boot.resolved ? "" : ", which did not boot"}`],
+    ...rows("given", boot.arguments), ...rows("resolved", boot.resolved), ...rows("changed", boot.changes),
+  ]);
+  if (!booted.length) return [];
+  return [element("details", {}, element("summary", { className: "quiet" }, "Engine arguments, and what the suite changed"), ...booted.map(table))];
+}
+
 function currentScope() {
   const fragment = location.hash.slice(1);
   const scope = new URLSearchParams(`scope=${fragment}`).get("scope");
@@ -140,7 +151,7 @@ function showCases() {
   byId("scope").textContent = scope.replaceAll("/", " / ") || "All cases";
   byId("everything").hidden = !scope;
   byId("count").textContent = counted(matching.length, "case");
-  byId("timings").replaceChildren(...timings(scope));
+  byId("timings").replaceChildren(...timings(scope), ...boots(scope));
   byId("cases").replaceChildren();
   byId("more").onclick = showMore;
   showMore();

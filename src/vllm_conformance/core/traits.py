@@ -1,0 +1,6 @@
+"""The designs of a model that a backend may treat in a way of its own."""
+
+from typing import Literal, get_args
+
+Trait = Literal["encoder-decoder", "moe", "mla", "recurrent"]
+TRAITS: tuple[Trait, ...] = get_args(Trait)

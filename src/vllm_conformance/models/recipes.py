@@ -1,0 +1,90 @@
+"""A model as a run names it, and the recipe file that a tiny one is built from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from vllm_conformance.core.documents import tomllib, typed_table
+from vllm_conformance.core.errors import UsageError
+
+FORMAT = 1
+LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
+_Text = Annotated[str, msgspec.Meta(description="of type str, in quotes")]
+_Table = Annotated[dict[str, Any], msgspec.Meta(description="of type dict, such as { name = 1 }")]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model_type: str
+    config: Mapping[str, Any] = field(default_factory=dict)
+    # True if `config` describes a full-size model, to be shrunk.
+    shrink: bool = False
+    covers: str = ""
+    # Arguments of vllm.LLM that this model is served with.
+    engine: Mapping[str, Any] = field(default_factory=dict)
+    # For each parameter of the mechanism, another value that must visibly change the output.
+    sensitive_to: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Model:
+    # Its name in case ids, and what to give `--model` to get it again.
+    name: str
+    selector: str
+    # None for a real checkpoint, which `selector` then locates.
+    recipe: Recipe | None = field(default=None, compare=False)
+    core: bool = False
+    lacks: tuple[str, ...] = ()
+
+
+class RecipeFile(msgspec.Struct):
+    model_type: _Text
+    format: int = FORMAT
+    covers: _Text = ""
+    core: Annotated[bool, msgspec.Meta(description="of type bool, true or false")] = False
+    lacks: Annotated[list[str], msgspec.Meta(description='of type list, such as ["lora"]')] = []
+    config: _Table = {}
+    engine: _Table = {}
+    sensitive_to: _Table = {}
+
+
+def label(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
+
+
+def parse(path: Path, parser: Callable[[str], Any]) -> Any:
+    try:
+        return parser(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def read_recipe(path: Path) -> Model:
+    file: RecipeFile = parse(path, _recipe_file)
+    recipe = Recipe(
+        file.model_type.strip().lower(),
+        file.config,
+        covers=file.covers,
+        engine=file.engine,
+        sensitive_to=file.sensitive_to,
+    )
+    return Model(label(path.stem), str(path), recipe, file.core, tuple(file.lacks))
+
+
+def _recipe_file(text: str) -> RecipeFile:
+    table = tomllib.loads(text)
+    # The version first: a newer file's other fields are not typos.
+    for key, value in table.items():
+        if key.lower() == "format" and value != FORMAT:
+            raise ValueError(f"format {value!r} is not known to this release; upgrade the suite")
+    file = typed_table(table, RecipeFile)
+    file.lacks = [feature.strip().lower() for feature in file.lacks]
+    if not set(file.lacks) <= set(LACKABLE):
+        raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
+    return file

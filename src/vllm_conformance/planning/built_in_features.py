@@ -1,0 +1,91 @@
+"""The engine options that the suite's own checks turn on. Checks know this module as `features`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from vllm_conformance.core.traffic import Run
+from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.planning.features import Arguments, Feature, PlainEngine
+from vllm_conformance.reference.protocol import RoundKeysAndValues
+
+DRAFTED_TOKENS = 3
+
+ONE_SEQUENCE = Feature(
+    "one-sequence",
+    {"max_num_seqs": 1},
+    took_effect=lambda facts: facts.max_sequences == 1,
+    shows_in=lambda runs: all(step.decoding <= 1 for run in runs for step in run.steps),
+)
+
+FP8_KV_CACHE = Feature(
+    "fp8-kv-cache",
+    {"kv_cache_dtype": "fp8"},
+    took_effect=lambda facts: facts.kv_cache_bytes_per_value == 1,
+    needs=("fp8-kv-cache",),
+    reference=RoundKeysAndValues("e4m3"),
+)
+
+
+def _few_blocks(plain: PlainEngine) -> Arguments:
+    """Room for several prompts, but not for what they grow into."""
+    return {"max_model_len": 256, "num_gpu_blocks_override": 4 * -(-256 // plain.facts.block_size) + 1}
+
+
+FEW_BLOCKS = Feature(
+    "few-blocks",
+    _few_blocks,
+    took_effect=lambda facts: 0 < (facts.kv_cache_blocks or 0) <= facts.asked["num_gpu_blocks_override"],
+    needs=("preemption",),
+)
+
+
+def _split_in_two(facts: EngineFacts) -> bool:
+    # A worker that hides its layers may drive both devices itself, and then shows no group.
+    return facts.tensor_parallel_size == 2 and all(rank.tensor_parallel_size in (2, None) for rank in facts.ranks)
+
+
+TWO_RANKS = Feature("tp2", {"tensor_parallel_size": 2}, took_effect=_split_in_two, needs=("tensor-parallel",))
+
+
+def _lora(name: str, slots: int) -> Feature:
+    arguments = {"enable_lora": True, "max_lora_rank": 8, "max_loras": slots, "max_cpu_loras": slots + 1}
+    return Feature(name, arguments, took_effect=lambda facts: facts.lora_slots == slots, needs=("lora",))
+
+
+LORA = _lora("lora", 3)
+ONE_LORA = _lora("one-lora", 1)
+
+
+def _drafted(runs: Sequence[Run]) -> bool:
+    return any(run.counters.get("vllm:spec_decode_num_draft_tokens") for run in runs)
+
+
+def _draft_model(plain: PlainEngine) -> Arguments:
+    model = plain.reference.draft_model()
+    return {"speculative_config": {"method": "draft_model", "model": model, "num_speculative_tokens": DRAFTED_TOKENS}}
+
+
+NGRAM = Feature(
+    "ngram",
+    {
+        "speculative_config": {
+            "method": "ngram",
+            "num_speculative_tokens": DRAFTED_TOKENS,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": 3,
+        }
+    },
+    # A backend may run it under a name of its own, such as ngram_gpu.
+    took_effect=lambda facts: "ngram" in (facts.speculation_method or ""),
+    needs=("ngram-speculation",),
+    shows_in=_drafted,
+)
+
+DRAFT_MODEL = Feature(
+    "draft",
+    _draft_model,
+    took_effect=lambda facts: facts.speculation_method == "draft_model",
+    needs=("draft-model",),
+    shows_in=_drafted,
+)

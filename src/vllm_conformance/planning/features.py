@@ -1,0 +1,110 @@
+"""A Feature is an engine option as data. A Setup is one way to boot an engine, with any number of features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from vllm_conformance.backends.declaration import CAPABILITIES, Capability
+from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.spelling import require_known
+from vllm_conformance.core.traffic import Run
+from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.reference.protocol import RoundKeysAndValues
+
+Arguments = Mapping[str, Any]
+
+
+class PlainEngine(Protocol):
+    """The cell's engine without any feature. It boots only if it is asked for its facts."""
+
+    @property
+    def facts(self) -> EngineFacts: ...
+    @property
+    def reference(self) -> Reference: ...
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    engine_args: Arguments | Callable[[PlainEngine], Arguments] = field(hash=False)
+    # The proof, from the booted engine. If it is false, every case with this feature fails.
+    took_effect: Callable[[EngineFacts], object]
+    needs: tuple[Capability, ...] = ()
+    # A further proof, from all that a case served, for an option that a configuration can claim and not use.
+    shows_in: Callable[[Sequence[Run]], object] | None = None
+    # What the reference must do alike.
+    reference: RoundKeysAndValues | None = None
+
+    def __post_init__(self) -> None:
+        require_known("capability", self.needs, CAPABILITIES)
+
+    def ignored(self, *details: str) -> Nonconformance:
+        return Nonconformance("\n".join([f"The engine accepted an option and ignored it: {self.name}.", *details]))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Each set-up costs a boot. Checks with the same set-up share an engine."""
+
+    name: str
+    # Arguments that come with no proof of their own; a Feature is the better way to give one.
+    engine_args: Callable[[Any], Arguments] = field(default=lambda plain: {}, compare=False)
+    needs: tuple[Capability, ...] = ()
+    # Boot the backend's baseline mode, whatever the cell's.
+    uncompiled: bool = False
+    # Start from the compile cache that the set-up's last boot left.
+    keeps_compile_cache: bool = False
+    features: tuple[Feature, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_known("capability", self.needs, CAPABILITIES)
+
+    @classmethod
+    def of(cls, features: Iterable[Feature]) -> Setup:
+        """Features compose in any order."""
+        ordered = tuple(sorted(set(features), key=lambda feature: feature.name))
+        if len({feature.reference for feature in ordered} - {None}) > 1:
+            raise UsageError("two features ask the reference to round in different ways")
+        _joined(feature.engine_args for feature in ordered if isinstance(feature.engine_args, Mapping))
+        return cls("+".join(feature.name for feature in ordered), features=ordered) if ordered else PLAIN
+
+    @property
+    def all_needs(self) -> tuple[Capability, ...]:
+        return (*self.needs, *(need for feature in self.features for need in feature.needs))
+
+    @property
+    def reference(self) -> RoundKeysAndValues | None:
+        return next((feature.reference for feature in self.features if feature.reference), None)
+
+    def arguments(self, plain: PlainEngine) -> dict[str, Any]:
+        sources = (self.engine_args, *(feature.engine_args for feature in self.features))
+        return _joined(source if isinstance(source, Mapping) else source(plain) for source in sources)
+
+    def require_in_effect(self, facts: EngineFacts) -> None:
+        for feature in self.features:
+            if not feature.took_effect(facts):
+                resolved = ", ".join(f"{name}={value}" for name, value in facts.resolved().items())
+                raise feature.ignored(f"The engine is wrong. It booted with {resolved}.")
+
+    def require_shown_in(self, runs: Sequence[Run]) -> None:
+        for feature in self.features:
+            if runs and feature.shows_in and not feature.shows_in(runs):
+                raise feature.ignored("The engine is wrong: its configuration has the option, and its steps do not.")
+
+
+PLAIN = Setup("plain")
+
+
+def _joined(tables: Iterable[Arguments]) -> dict[str, Any]:
+    """Nested tables merge. No feature may override another, as the loser's proof would blame the engine."""
+    joined: dict[str, Any] = {}
+    for name, value in (item for table in tables for item in table.items()):
+        earlier = joined.setdefault(name, value)
+        if isinstance(earlier, Mapping) and isinstance(value, Mapping):
+            joined[name] = value if earlier is value else _joined([earlier, value])
+        elif earlier is not value and earlier != value:
+            raise UsageError(f"two features set {name}, to {earlier!r} and to {value!r}")
+    return joined

@@ -1,0 +1,87 @@
+"""Files that users already hold must keep opening. Add a sample for a new format; never edit these."""
+
+import json
+from datetime import date
+from pathlib import Path
+
+import pytest
+from report_builders import LLAMA, LLAMA_COMPILED, MISTRAL
+
+from vllm_conformance.cli import main
+from vllm_conformance.cli.reports import gate
+from vllm_conformance.core.cases import PROFILES
+from vllm_conformance.core.digests import json_digest
+from vllm_conformance.core.documents import tomllib
+from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.planning.revisions import required_cases
+from vllm_conformance.results.known import Judgement, load_known_failures
+from vllm_conformance.results.reader import read_report
+from vllm_conformance.workloads.schedules import read_schedule, write_schedule
+
+STORED = Path(__file__).parent / "stored"
+# Written by that commit. In its report, only the host's name and the environment's folder were replaced.
+RELEASED = STORED / "668f74a"
+CASE_LISTS = json.loads((RELEASED / "case-lists.json").read_text())
+
+
+def test_a_format_1_report_opens_whole(capsys):
+    directory = STORED / "report-format-1"
+    report = read_report(directory)
+    lines = (directory / "results.jsonl").read_text().splitlines()
+    assert report.records == [json.loads(line) for line in lines]
+    assert report.plan == [each["id"] for each in report.cases] == [LLAMA, LLAMA_COMPILED, MISTRAL]
+    assert (report.shard, report.selection["profile"]) == ((1, 1), "standard")
+    assert report.environments[0]["build"]["vllm"] == "0.32.0+cpu"
+    assert report.cells[0]["steps"]["plain"]["worst"] == 0.02
+    assert gate([directory], [directory]) == 0
+    assert "cpu has 1 known failure" in capsys.readouterr().out
+
+
+def test_a_format_1_known_failure_file_opens_whole():
+    known = load_known_failures([STORED / "known-failures-format-1.toml"])
+
+    def judge(vllm="0.32.0", device="Example device", today=date(2030, 1, 31)):
+        return known.judge(LLAMA_COMPILED, "fail", "logprobs differ", vllm, device, today)
+
+    assert judge() == Judgement(True, "The fused kernel rounds early", "https://example.com/issues/1")
+    assert judge(vllm="0.33.0") == judge(device="Other") == Judgement()
+    assert "expired" in judge(today=date(2030, 2, 1)).problem
+    assert [each.text for each in known.entries[1].patterns] == [
+        "cpu/mistral/stock/*",
+        "cpu/mistral/regional/*",
+    ]
+
+
+def test_the_released_commits_report_opens_whole_and_satisfies_the_same_profile(capsys):
+    report = read_report(RELEASED / "report")
+    assert report.records == list(map(json.loads, (RELEASED / "report" / "results.jsonl").read_text().splitlines()))
+    assert main(["gate", str(report.directory), "--require=smoke", f"--baseline={report.directory}"]) == 0
+    assert "91 of 93 cases passed, held to the whole smoke profile at revision 1" in capsys.readouterr().out
+    assert main(["gate", str(report.directory), "--require=standard"]) == 1
+
+
+def test_the_released_commits_drafted_failures_still_cover_its_report():
+    known = load_known_failures([RELEASED / "known-failures.toml"])
+    for case in read_report(RELEASED / "report").cases:
+        judgement = known.judge(case["id"], case["status"], case["message"], "0.32.0", "", date(2030, 1, 1))
+        assert (judgement.known, judgement.problem) == (case["known"], "")
+
+
+def test_the_released_commits_recipe_opens_whole():
+    written, recipe = (
+        tomllib.loads((RELEASED / "recipe.toml").read_text()),
+        find_model(str(RELEASED / "recipe.toml")).recipe,
+    )
+    assert {name: getattr(recipe, name) for name in written} == written
+
+
+def test_the_released_commits_schedule_opens_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path))
+    stored = RELEASED / "schedule.json"
+    assert write_schedule(read_schedule(stored)).read_text() == stored.read_text()
+
+
+@pytest.mark.parametrize("backend", CASE_LISTS)
+def test_revision_1_is_the_released_commits_case_list(backend):
+    digests = {profile: json_digest(sorted(required_cases(backend, profile, 1))) for profile in PROFILES}
+    assert digests == CASE_LISTS[backend]
