@@ -62,9 +62,9 @@ def chunk_size_not_kept():
     def _(arguments, *args):
         arguments.max_num_batched_tokens = 2048
 
-    @after("vllm.entrypoints.llm:LLM.__init__")
-    def _(_, llm, *args):
-        config = llm.llm_engine.vllm_config
+    @after("vllm.v1.engine.llm_engine:LLMEngine.__init__")
+    def _(_, engine, *args):
+        config = engine.vllm_config
         config.scheduler_config = copy.copy(config.scheduler_config)
         config.scheduler_config.max_num_batched_tokens = 192
 
