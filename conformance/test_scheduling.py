@@ -292,8 +292,16 @@ def test_fp8_kv_cache(engine, reference, workloads):
     """With an fp8 KV cache, the logprobs MUST match a reference that rounds keys and values the same way."""
     # A cache that shrinks its values stretches the logits most after a short prompt.
     lengths = (*[1] * 12, 20, 120, 230)
-    run = engine.generate([workloads.request(length, 64, **workloads.logprobs()) for length in lengths])
+    requests = [workloads.request(length, 64, **workloads.logprobs()) for length in lengths]
+    run = engine.generate(requests)
     assert_served_right(reference.audit(run))
+    if engine.facts.kv_cache_bytes_per_value is None:
+        pairs = zip(run.completions, engine.plain.generate(requests).completions, strict=True)
+        require(
+            any(ours.logprobs.values.tobytes() != plain.logprobs.values.tobytes() for ours, plain in pairs),
+            "The engine accepted an option and ignored it: fp8-kv-cache.",
+            "The engine is wrong: it hides its cache, and gives the same logprobs without the option.",
+        )
 
 
 @requirement(
@@ -309,7 +317,8 @@ def test_compile_cache(engine, reference, workloads):
     changed = engine.restarted().generate(requests)
     assert_served_right(reference.audit(changed))
     saved = sum(rank.models_saved for rank in engine.facts.ranks)
-    if not saved and (engine.mode.regional or not workloads.allows("compile-cache")):
+    compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.traits)
+    if not saved and (compiles_otherwise or not workloads.allows("compile-cache")):
         raise Unsupported(
             f"Backend {engine.backend.name} declares that mode {engine.mode.name} keeps no model in vLLM's cache."
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from vllm_conformance import backends
-from vllm_conformance.backends import BUILT_IN, GROUP, Fallback, Limits, backend_for, known_backends
+from vllm_conformance.backends import BUILT_IN, GROUP, Fallback, Limits, Proof, backend_for, known_backends
 from vllm_conformance.backends.generic import GENERIC
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.probes import Probe
@@ -94,6 +94,8 @@ def test_a_backend_cannot_excuse_its_default_mode_from_warmup():
     [
         (lambda: Limits(lacks={"tensor_parallel": "one chip"}), "did you mean 'tensor-parallel'"),
         (lambda: Fallback("encoder_decoder", ("compile",), "eager", "by design"), "did you mean 'encoder-decoder'"),
+        (lambda: Proof(("acme-graph",), ("acme-eager", "python-layer")), "did you mean 'python-layers'"),
+        (lambda: Proof(("dynamo",), "python-layers"), "takes a tuple"),
         (lambda: replace(GENERIC.modes[0], regional="Backend"), "did you mean 'backend'"),
     ],
 )

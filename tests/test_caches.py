@@ -124,7 +124,7 @@ def test_no_graph_outlives_a_change_of_switches_or_device():
     assert len({tag(), tag("Xeon"), tag(VLLM_PLUGINS=""), tag(TORCHINDUCTOR_FREEZING="1"), tag(PYTHONPATH="mine")}) == 5
 
 
-@pytest.mark.parametrize("name", ["X_FUSE_PASS", "VLLM_FUSE_PASS", "TORCH_COMPILE_CACHE_KEY_TAG", "ACME_VISIBLE_OPS"])
+@pytest.mark.parametrize("name", ["X_FUSE_PASS", "VLLM_FUSE_PASS", "TORCH_COMPILE_CACHE_KEY_TAG", "BUILD_FUSED_OPS"])
 def test_a_switch_of_any_name_counts_for_a_graph(name):
     assert graph_tag({name: "0"}, "EPYC") != graph_tag({name: "1"}, "EPYC")
 

@@ -53,11 +53,13 @@ def test_a_new_file_in_the_checks_folder_is_listed_collected_and_not_required_of
 
 
 @pytest.mark.parametrize("target", ["acme_checks", "acme_checks.test_fp8_gemm"])
-def test_a_vendors_package_or_module_adds_its_cases_to_the_plan(vendor, target):
+def test_a_vendors_package_or_module_adds_its_cases_to_the_plan(vendor, tmp_path, target):
     env = vendor(CHECK, target=target)
     listed = suite("list", *SMOKE, env=env).stdout.split()
     assert ADDED in listed
     assert collected("-m", "cpu", env=env) == listed
+    own_file = ("-p", "vllm_conformance.plugin", "acme_checks/test_fp8_gemm.py")
+    assert collected("-m", "cpu", *own_file, env=env, cwd=tmp_path) == [ADDED]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def test_the_caches_tensors_outweigh_the_configuration_where_a_rank_shows_them()
 def test_two_ranks_must_be_in_one_group_unless_the_worker_hides_its_layers():
     assert holds(features.TWO_RANKS, tensor_parallel_size=2, ranks=(replace(RANK, tensor_parallel_size=2),) * 2)
     assert not holds(features.TWO_RANKS, tensor_parallel_size=2)
+    assert not holds(features.TWO_RANKS, tensor_parallel_size=2, ranks=(replace(RANK, tensor_parallel_size=None),))
     assert holds(features.TWO_RANKS, tensor_parallel_size=2, ranks=(HIDDEN,))
 
 

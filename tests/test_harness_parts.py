@@ -109,12 +109,13 @@ def test_one_silent_step_fails_unless_the_engine_is_draining():
 
 def test_a_boots_arguments_are_shown_without_their_secrets():
     arguments = {"hf_token": "a", "max_num_batched_tokens": 192, "extra": {"url": "s3://me:b@host", "sizes": (1, 2)}}
-    assert shown("", arguments | {"auth": {"user": "c"}, "path": Path("model")}) == {
+    assert shown("", arguments | {"auth": {"user": "c"}, "path": Path("model"), "pass_config": {"fuse": True}}) == {
         "hf_token": WITHHELD,
         "max_num_batched_tokens": 192,
         "extra": {"url": WITHHELD, "sizes": [1, 2]},
         "auth": WITHHELD,
         "path": "model",
+        "pass_config": {"fuse": True},
     }
 
 

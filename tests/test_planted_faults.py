@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from running import PLANTED, ROOT, environment, execute, suite
 
+from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.lab.host import Host
 from vllm_conformance.results.known import load_known_failures
 
@@ -109,14 +110,20 @@ def test_the_reference_takes_the_short_longrope_table_for_a_short_engine(tmp_pat
 
 
 @pytest.mark.usefixtures("outcome")
-def test_a_platform_that_cannot_count_its_devices_blocks_parallel(monkeypatch):
+def test_a_platform_that_cannot_count_its_devices_does_not_turn_parallel_off(monkeypatch):
     uncounted = replace(Host.open({}).stack(600), device_count=1, count_error="RuntimeError: no driver")
     monkeypatch.setattr(Host, "stack", lambda *args: uncounted)
-    [case] = trial("", "llama", "eager", ["parallel.sampling"]).values()
-    assert (case["status"], case["message"]) == (
-        "blocked",
-        f"The platform cannot count its devices.\n{uncounted.count_error}",
-    )
+    [case] = trial("tensor-parallelism-dropped", "llama", "eager", ["parallel.sampling"]).values()
+    assert case["status"] == "fail"
+    assert "cannot count its devices: RuntimeError: no driver" in case["notes"][0]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_an_fp8_cache_that_is_hidden_must_change_the_logprobs(monkeypatch):
+    monkeypatch.setitem(CPU.limits.lacks, "torch-layers", "hidden for this test")
+    [case] = trial("fp8-cache-never-rounds", "llama", "eager", ["scheduling.fp8-kv-cache"]).values()
+    assert case["status"] == "fail"
+    assert "the same logprobs without the option" in case["message"]
 
 
 def test_every_requirement_has_a_planted_fault_or_a_real_one():

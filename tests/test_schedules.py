@@ -66,6 +66,8 @@ def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
         {"max_tokens": -1},
         {"min_tokens": 3},
         {"top_p": 0},
+        {"temperature": 3},
+        {"logprobs": 5, "logprob_token_ids": [4, 5]},
         {"seed": 2**64},
         {"presence_penalty": 2.5},
         {"logit_bias": [5, 1.0]},

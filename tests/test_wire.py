@@ -10,6 +10,7 @@ import pytest
 from vllm_conformance.core.errors import Crash
 from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run
 from vllm_conformance.engine.protocol import EngineQuestion, Generate, ImporterQuestion, WorkerQuestion
+from vllm_conformance.probes import Compilation
 from vllm_conformance.process.protocol import LauncherQuestion
 from vllm_conformance.process.supervision import Launcher
 from vllm_conformance.process.wire import Done, Question, Raised, decode, encode
@@ -27,10 +28,14 @@ def test_every_question_has_a_service_and_an_answer_that_can_be_decoded():
         assert msgspec.inspect.type_info(question.value_type()) != msgspec.inspect.AnyType()
 
 
-def test_a_request_may_hold_numpys_numbers_and_lists():
-    loose = Request([np.int64(3), 4], np.int32(2), temperature=1, logit_bias=[(np.int64(5), np.float32(0.5))])
+def test_a_request_may_hold_numpys_numbers_and_any_sequence():
+    loose = Request(np.arange(3, 5), np.int32(2), temperature=1, logit_bias={5: np.float32(0.5)}, stop=None)
     [request] = decode(encode(Generate([loose])), EngineQuestion).requests
     assert request == Request((3, 4), 2, temperature=1.0, logit_bias=((5, 0.5),))
+
+
+def test_a_probe_may_give_any_value_as_a_cause():
+    assert decode(encode(Compilation("kernel", (1, 2), None)), Compilation) == Compilation("kernel", "(1, 2)")
 
 
 def test_logprobs_come_back_bit_for_bit():

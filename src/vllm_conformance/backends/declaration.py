@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from vllm_conformance.core.traits import TRAITS
 DTYPES = ("bfloat16", "float16", "float32")
 # The head size of the core models. A backend that lacks it names real checkpoints in their place.
 PORTABLE_HEAD_SIZE = 64
+# A vendor's probe may define others.
+COMMON_SIGNALS = ("python-layers", "dynamo", "inductor", "compiled-model", "whole-graph", "graph-pieces")
 
 Capability = Literal[
     "prompt-logprobs",
@@ -38,6 +41,13 @@ class Proof:
 
     any_of: tuple[str, ...]
     none_of: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        # A wrong name in `any_of` fails every step. One in `none_of` would forbid nothing.
+        if isinstance(self.none_of, str):
+            raise ValueError(f"none_of takes a tuple of signals, such as ({self.none_of!r},)")
+        near_misses = (name for name in self.none_of if difflib.get_close_matches(name, COMMON_SIGNALS, cutoff=0.9))
+        require_known("signal", near_misses, COMMON_SIGNALS)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def examine() -> int:
         if lab.environment.get(name, "0").lower() not in ("", "0", "false")
     ]
     if stack.count_error:
-        warnings.append(f"The platform cannot count its devices, which blocks `parallel`: {stack.count_error}")
+        warnings.append(
+            f"The platform cannot count its devices, so `parallel` needs two or will not boot: {stack.count_error}"
+        )
     if not shutil.which(lab.environment.get("CXX", "g++")):
         warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
     for warning in warnings:

@@ -10,6 +10,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = PACKAGE if (PACKAGE / "conformance").is_dir() else PACKAGE.parents[1]
 CHECKS = _ROOT / "conformance"
 FIXTURES = _ROOT / "fixtures"
+# The entry points that name vendors' checks.
+CHECKS_GROUP = "vllm_conformance.checks"
 
 
 def cache_root() -> Path:

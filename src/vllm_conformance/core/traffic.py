@@ -57,6 +57,13 @@ class Request:
     arrives: int = 0
     abort_after: int | None = None
 
+    def __post_init__(self) -> None:
+        # A check may give any sequence, or a dict of biases as vLLM takes it.
+        for name in _SEQUENCES:
+            if not isinstance(value := getattr(self, name), tuple):
+                items = value.items() if isinstance(value, dict) else () if value is None else value
+                object.__setattr__(self, name, tuple(items))
+
     def settings(self) -> dict[str, Any]:
         """The fields that differ from a plain greedy request."""
         values = ((spec, getattr(self, spec.name)) for spec in fields(self)[1:])
@@ -76,6 +83,9 @@ class Request:
     def __str__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self.settings().items())
         return f"{len(self.prompt)}-token prompt, {settings}"
+
+
+_SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
 
 @dataclass(frozen=True)

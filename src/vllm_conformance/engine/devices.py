@@ -39,7 +39,7 @@ def claim(
 
 
 def _lock(locks: ExitStack, name: str) -> bool:
-    path = Path(tempfile.gettempdir(), f"vllm-conformance-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
+    path = Path(tempfile.gettempdir(), f"vllm-conformance-device-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
     try:
         # Other users of the machine must be able to take it too.
         locks.enter_context(filelock.FileLock(path, timeout=0, mode=0o666))

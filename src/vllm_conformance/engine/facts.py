@@ -68,11 +68,9 @@ class EngineFacts:
     asked: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def kv_cache_bytes_per_value(self) -> int:
-        """Of the cache's own tensors. Only where no rank shows them does the configuration's word count."""
-        measured = [rank.kv_cache_bytes_per_value for rank in self.ranks if rank.kv_cache_bytes_per_value]
-        dtype = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
-        return max(measured, default=1 if "fp8" in dtype else 4 if dtype == "float32" else 2)
+    def kv_cache_bytes_per_value(self) -> int | None:
+        """Of the cache's own tensors; None if no rank shows them."""
+        return max(filter(None, (rank.kv_cache_bytes_per_value for rank in self.ranks)), default=None)
 
     def resolved(self) -> dict[str, Any]:
         """What vLLM made of the arguments, as a report shows it."""

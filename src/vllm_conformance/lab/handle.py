@@ -74,6 +74,11 @@ class Engine:
         assert self.backend.baseline
         return Engine(self._lab, replace(self._spec, mode=self.backend.mode(self.backend.baseline)))
 
+    @property
+    def plain(self) -> Engine:
+        """The same cell without any feature. Asking it for something new stops this engine."""
+        return Engine(self._lab, replace(self._spec, setup=PLAIN))
+
     def generate(
         self, requests: Sequence[Request], *, draw: int = 0, watch: bool = False, keep_prefixes: bool = False
     ) -> Run:
@@ -129,7 +134,9 @@ class Engine:
 
     def restarted(self, **engine_args: Any) -> Engine:
         self._lab.stop()
-        return Engine(self._lab, self._spec, engine_args)
+        again = Engine(self._lab, self._spec, engine_args)
+        again.runs = self.runs
+        return again
 
     def compilations(self) -> list[Compiled]:
         """What has compiled on any rank since warmup, or since the last call."""
@@ -169,5 +176,4 @@ class Engine:
         return running
 
     def _setup_arguments(self) -> Mapping[str, Any]:
-        plain = Engine(self._lab, replace(self._spec, setup=PLAIN))
-        return {**self._spec.setup.arguments(plain), **self._overrides}
+        return {**self._spec.setup.arguments(self.plain), **self._overrides}

@@ -18,10 +18,16 @@ ONE_SEQUENCE = Feature(
     shows_in=lambda runs: all(step.decoding <= 1 for run in runs for step in run.steps),
 )
 
+
+def _stores_one_byte(facts: EngineFacts) -> bool:
+    measured = facts.kv_cache_bytes_per_value
+    return measured == 1 if measured else "fp8" in facts.kv_cache_dtype
+
+
 FP8_KV_CACHE = Feature(
     "fp8-kv-cache",
     {"kv_cache_dtype": "fp8"},
-    took_effect=lambda facts: facts.kv_cache_bytes_per_value == 1,
+    took_effect=_stores_one_byte,
     needs=("fp8-kv-cache",),
     reference=RoundKeysAndValues("e4m3"),
 )
@@ -42,7 +48,8 @@ FEW_BLOCKS = Feature(
 
 def _split_in_two(facts: EngineFacts) -> bool:
     # A worker that hides its layers may drive both devices itself, and then shows no group.
-    return facts.tensor_parallel_size == 2 and all(rank.tensor_parallel_size in (2, None) for rank in facts.ranks)
+    seen = [rank for rank in facts.ranks if rank.dtype]
+    return facts.tensor_parallel_size == 2 and all(rank.tensor_parallel_size == 2 for rank in seen)
 
 
 TWO_RANKS = Feature("tp2", {"tensor_parallel_size": 2}, took_effect=_split_in_two, needs=("tensor-parallel",))

@@ -16,11 +16,9 @@ from typing import Any
 from vllm_conformance.backends import known_backends
 from vllm_conformance.core.cases import FAMILIES, REQUIREMENT_ID
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.paths import CHECKS
+from vllm_conformance.core.paths import CHECKS, CHECKS_GROUP
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.planning.requirements import DECLARED, Requirement, declared_by, family_of
-
-GROUP = "vllm_conformance.checks"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def own_files() -> list[CheckFile]:
 @cache
 def vendor_files() -> list[CheckFile]:
     files: dict[Path, CheckFile] = {}
-    for point in sorted(entry_points(group=GROUP), key=lambda point: point.value):
+    for point in sorted(entry_points(group=CHECKS_GROUP), key=lambda point: point.value):
         try:
             files |= {file.path: file for file in _imported(point.module)}
         except Exception as error:

@@ -15,6 +15,11 @@ class Compilation:
     # The wrapped module that was running, where there was one.
     module: str = ""
 
+    def __post_init__(self) -> None:
+        # A probe may well give a cache key as it is, and only text crosses to the report.
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, "" if value is None else str(value))
+
 
 class Calls:
     """The Python functions that one engine step called, counted by code object."""

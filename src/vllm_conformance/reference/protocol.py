@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Floats, Ints
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.wire import Question
+
+Fp8Format = Literal["e4m3", "e5m2"]
 
 
 @dataclass(frozen=True)
 class RoundKeysAndValues:
     """The reference rounds keys and values to this 8-bit format at scale 1, as an uncalibrated cache does."""
 
-    format: Literal["e4m3", "e5m2"]
+    format: Fp8Format
+
+    def __post_init__(self) -> None:
+        require_known("format", [self.format], get_args(Fp8Format))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pytest
 from vllm_conformance.backends import backend_for
 from vllm_conformance.core import evidence
 from vllm_conformance.core.cases import Status
-from vllm_conformance.core.errors import Blocked, Outcome, Unproved, Unsupported, UsageError
+from vllm_conformance.core.errors import Outcome, Unproved, Unsupported, UsageError
 from vllm_conformance.engine.environment import reportable
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.lab.host import absence
@@ -68,7 +68,7 @@ class Runner:
             if capability in lacks:
                 raise Unsupported(f"Backend {case.backend.name} lacks {capability}: {lacks[capability]}")
         if stack.count_error and "tensor-parallel" in case.requirement.needs:
-            raise Blocked(f"The platform cannot count its devices.\n{stack.count_error}")
+            evidence.note(f"two ranks were tried, as the platform cannot count its devices: {stack.count_error}")
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         case, following = case_of(item), case_of(nextitem)

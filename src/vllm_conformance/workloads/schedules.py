@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,8 +36,8 @@ class ScheduledRequest(Struct):
     max_tokens: Annotated[_Positive, Meta(description="a whole number, 1 or more")]
     min_tokens: _Count = 0
     ignore_eos: Annotated[bool | Literal[0, 1], Meta(description="true or false")] = True
-    n: Annotated[_Positive, Meta(description="a whole number, 1 or more")] = 1
-    temperature: Annotated[float, Meta(ge=0, description="a number, 0 or more")] = 0.0
+    n: Annotated[int, Meta(ge=1, le=16384, description="a whole number from 1 to 16384")] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2, description="a number from 0 to 2")] = 0.0
     top_k: Annotated[int, Meta(ge=-1, le=_LARGEST, description="a whole number, or 0 for no limit")] = 0
     top_p: Annotated[float, Meta(gt=0, le=1, description="more than 0 and at most 1")] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 0.0
@@ -63,6 +64,8 @@ class ScheduledRequest(Struct):
             raise ValueError("min_tokens must be at most max_tokens")
         if self.n > 1 and not self.temperature:
             raise ValueError("n must be 1 unless there is a temperature")
+        if self.logprob_token_ids and self.logprobs not in (None, len(self.logprob_token_ids)):
+            raise ValueError("logprobs must be the number of logprob_token_ids")
 
 
 class ScheduleFile(Struct):
@@ -93,12 +96,14 @@ def read_schedule(path: str | Path) -> list[Request]:
 def _rows(path: Path) -> list[dict[str, Any]]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"larger than the limit for a schedule, {MAX_FILE_BYTES >> 20} MiB")
-    document = json.loads(path.read_text(encoding="utf-8-sig"), parse_constant=_not_finite)
+    document = json.loads(path.read_text(encoding="utf-8-sig"), parse_float=_finite, parse_constant=_finite)
     schedule = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
     if schedule.get("format") != FORMAT:
         raise ValueError(f'this release reads schedules with "format": {FORMAT}')
     return converted(schedule, ScheduleFile).requests
 
 
-def _not_finite(word: str) -> float:
-    raise ValueError(f"{word} is not a number that a request can hold")
+def _finite(word: str) -> float:
+    if not math.isfinite(number := float(word)):
+        raise ValueError(f"{word} is not a number that a request can hold")
+    return number

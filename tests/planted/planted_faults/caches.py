@@ -58,7 +58,7 @@ def compile_cache_ignores_config():
     around("vllm.compilation.caching:aot_compile_hash_factors")(lambda original, config: [])
 
 
-def emulate_fp8_cache(key_scale):
+def emulate_fp8_cache(key_scale, rounds=True):
     """vLLM allocates its 8-bit cache, and the 16-bit kernels work on a wide twin of it."""
     import torch
 
@@ -75,7 +75,8 @@ def emulate_fp8_cache(key_scale):
 
     @around(f"{ATTENTION}.do_kv_cache_update")
     def _(original, attention, layer, key, value, cache, *args):
-        key, value = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (key, value))
+        if rounds:
+            key, value = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (key, value))
         return original(attention, layer, key * key_scale, value, twin_of(layer, cache), *args)
 
     @around(f"{ATTENTION}.forward")
@@ -87,6 +88,12 @@ def emulate_fp8_cache(key_scale):
 def fp8_cache_emulated():
     """A right fp8 cache for any CPU: it holds values rounded to e4m3."""
     emulate_fp8_cache(key_scale=1.0)
+
+
+@harness_plant("fp8-cache-never-rounds")
+def fp8_cache_never_rounds():
+    """The engine boots with an fp8 cache, and computes as it would without one."""
+    emulate_fp8_cache(key_scale=1.0, rounds=False)
 
 
 @fault("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", control="fp8-cache-emulated")
