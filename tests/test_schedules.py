@@ -51,7 +51,7 @@ def test_a_bad_schedule_is_refused_with_its_cause(tmp_path, text, cause):
 def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
     assert set(ScheduledRequest.__struct_fields__) == {each.name for each in fields(Request)} - {"adapter"}
     assert read() == read(seed=None, logprobs=None, abort_after=None, ignore_eos=1) == Request((3,), 2)
-    assert read(Top_K=4).top_k == 4
+    assert repr(read(Top_K=4.0, prompt=[3.0])) == repr(Request((3,), 2, top_k=4))
 
 
 @pytest.mark.parametrize(

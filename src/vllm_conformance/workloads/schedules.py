@@ -106,4 +106,5 @@ def _rows(path: Path) -> list[dict[str, Any]]:
 def _finite(word: str) -> float:
     if not math.isfinite(number := float(word)):
         raise ValueError(f"{word} is not a number that a request can hold")
-    return number
+    # Some programs write every number with a point.
+    return int(number) if number.is_integer() and abs(number) <= _LARGEST else number
