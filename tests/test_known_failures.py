@@ -6,6 +6,7 @@ from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_
 
 from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.results.known import Judgement, load_known_failures
 from vllm_conformance.results.known.loader import MAX_FILE_BYTES
 
@@ -89,6 +90,14 @@ def test_an_entry_for_another_stack_is_inert(load, scope):
     known = load(entry(case='["cpu/llama/*", "cpu/gone/*"]', expires="2020-01-01", **scope))
     assert judge(known) == judge(known, status="pass") == Judgement()
     assert problems(known) == []
+
+
+@pytest.mark.parametrize(("flags", "blocked"), [({"avx2"}, False), ({"avx2", "avx512_bf16"}, True)])
+def test_jambas_failed_boot_is_expected_only_of_the_cpus_that_have_it(flags, blocked):
+    known = load_known_failures([FIXTURES / "known-failures" / "cpu.toml"]).on_cpu(flags)
+    case_id = "cpu/jamba/compile/bfloat16/mode.dtype"
+    assert judge(known, case_id, "blocked", "self.conv1d.weight.size(2)").known is blocked
+    assert bool(judge(known, case_id, "pass", "").problem) is blocked
 
 
 def test_an_entry_holds_through_its_expiry_date(load):

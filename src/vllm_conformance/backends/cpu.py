@@ -2,16 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from vllm_conformance.backends.common import DYNAMO, INDUCTOR, RAN_INDUCTOR, TRITON, UNCOMPILED
 from vllm_conformance.backends.declaration import Backend, Limits, Mode
-
-
-def _has_avx512() -> bool:
-    description = Path("/proc/cpuinfo")
-    return description.exists() and "avx512f" in description.read_text()
-
+from vllm_conformance.core.cpu import cpu_flags
 
 CPU = Backend(
     name="cpu",
@@ -29,7 +22,7 @@ CPU = Backend(
     probes=(DYNAMO, INDUCTOR),
     limits=Limits(
         head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576),
-        lacks={} if _has_avx512() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
+        lacks={} if "avx512f" in cpu_flags() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
     ),
     env={
         # Ranks and workers share the host's cores, so none may claim some for itself.

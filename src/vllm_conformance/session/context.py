@@ -11,6 +11,7 @@ import pytest
 from _pytest.mark.expression import Expression
 
 from vllm_conformance.backends import known_backends
+from vllm_conformance.core.cpu import cpu_flags
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
@@ -50,7 +51,7 @@ class Context:
         files = [Path(file) for file in self.options["known-failures"]]
         if not self.options["no-shipped-failures"]:
             files += sorted((FIXTURES / "known-failures").glob("*.toml"))
-        self.known = load_known_failures(files)
+        self.known = load_known_failures(files).on_cpu(cpu_flags())
 
     @cached_property
     def lab(self) -> Lab:

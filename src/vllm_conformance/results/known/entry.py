@@ -58,6 +58,7 @@ class KnownFailure:
     vllm: SpecifierSet | None = None
     device: Glob | None = None
     expires: date | None = None
+    cpu_flag: str | None = None
 
     def applies_to(self, vllm_version: str, device: str) -> bool:
         if self.device is not None and not self.device.matches(device or ""):

@@ -32,6 +32,10 @@ class KnownFailures:
                 else:
                     self._globs.append((pattern, position))
 
+    def on_cpu(self, flags: Collection[str]) -> KnownFailures:
+        """Without the entries for an instruction set that the host lacks. One CPU name covers many of those."""
+        return KnownFailures(entry for entry in self.entries if entry.cpu_flag is None or entry.cpu_flag in flags)
+
     def judge(self, case_id: str, status: str, message: str, vllm_version: str, device: str, today: date) -> Judgement:
         if status in ("error", "unsupported"):
             return Judgement()

@@ -31,6 +31,7 @@ class FailureTable(msgspec.Struct):
     link: _Text = ""
     vllm: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
     device: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
+    cpu_flag: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
     # A date, with or without quotes.
     expires: Any = None
 
@@ -95,6 +96,7 @@ def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
         vllm=None if written.vllm is None else _version_range(_filled("vllm", written.vllm)),
         device=None if written.device is None else Glob(_filled("device", written.device)),
         expires=None if written.expires is None else _date(written.expires),
+        cpu_flag=None if written.cpu_flag is None else _filled("cpu_flag", written.cpu_flag).lower(),
     )
 
 
