@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import sys
 import time
 import zipfile
@@ -100,8 +99,6 @@ def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_one
 def test_kept_graphs_and_scores_are_used_and_hide_no_change_that_leaves_the_build_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("VC_CACHE", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-    monkeypatch.setattr("vllm_conformance.engine.environment.NO_SWITCH", re.compile("PLANTED_FAULT|PYTEST_"))
 
     def status_and_kept(planted):
         case = trial(planted, "llama", "compile", ["parity.tokens"])["parity.tokens"]

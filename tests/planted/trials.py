@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
-from vllm_conformance.engine.environment import base_environment
+from vllm_conformance.engine import environment
 from vllm_conformance.lab.host import Host
 
 PLUGIN_FOLDER = Path(__file__).resolve().parent
@@ -22,7 +23,13 @@ PLUGIN_FOLDER = Path(__file__).resolve().parent
 @contextlib.contextmanager
 def bench():
     path = os.pathsep.join(filter(None, [str(PLUGIN_FOLDER), os.environ.get("PYTHONPATH")]))
-    with mock.patch.dict(os.environ, PYTHONPATH=path), Host.shared(base_environment(1)):
+    # A fault is no switch of the compiler's, so the trials share the graphs that it leaves alone.
+    no_switch = re.compile(f"PLANTED_FAULT$|{environment.NO_SWITCH.pattern}")
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=path),
+        mock.patch.object(environment, "NO_SWITCH", no_switch),
+        Host.shared(environment.base_environment(1)),
+    ):
         yield
 
 
