@@ -1,2 +1,19 @@
 # The fixture plugin's checks are for the suite to run, not for this test run.
 collect_ignore = ["vendor"]
+# These boot engines. Started first, they leave the quick files to fill the end of a run on two workers.
+SLOWEST_FIRST = (
+    "planted_faults",
+    "caches",
+    "end_to_end",
+    "supervision",
+    "vendor_plugin",
+    "release_flow",
+    "exploration",
+    "score_cache",
+    "recipes",
+)
+
+
+def pytest_collection_modifyitems(items):
+    rank = {f"test_{name}": index for index, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
