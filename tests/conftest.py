@@ -9,6 +9,7 @@ SLOWEST_FIRST = (
     "vendor_plugin",
     "release_flow",
     "exploration",
+    "releases",
     "score_cache",
     "recipes",
 )

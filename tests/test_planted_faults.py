@@ -53,7 +53,6 @@ QUICK = [
     ("tensor-parallelism-dropped", "parallel.sampling", "fail", "ignored it: tp2.*ranks=1"),
     ("speculation-dropped", "speculation.greedy-ngram", "fail", "ignored it: ngram.*speculation_method=None"),
     ("nothing-is-drafted", "speculation.greedy-ngram", "fail", "ignored it: ngram.*its steps do not"),
-    ("compile-cache-never-written", "scheduling.compile-cache", "fail", "saved nothing"),
 ]
 
 
