@@ -20,17 +20,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     paths = [_path(config, argument) for argument in config.args]
     whole_suite = CHECKS in paths or CHECKS.parent in paths
-    if not config.option.help and (whole_suite or any(map(_holds_checks, paths))):
+    if not config.option.help and (whole_suite or _reach_checks(paths)):
         from vllm_conformance.session import activate
 
         activate(config, whole_suite)
 
 
-def _holds_checks(path: Path) -> bool:
-    # Told by the path's spelling, since importing a vendor's package would disturb an unrelated run.
-    modules = (point.module.replace(".", "/") for point in entry_points(group=CHECKS_GROUP))
-    return path.is_relative_to(CHECKS) or any(
-        f"/{module}/" in f"{str(path).removesuffix('.py')}/" for module in modules
+def _reach_checks(paths: list[Path]) -> bool:
+    # Told by a path's spelling, since importing a vendor's package would disturb an unrelated run.
+    modules = [f"/{point.module.replace('.', '/')}/" for point in entry_points(group=CHECKS_GROUP)]
+    return any(
+        path.is_relative_to(CHECKS) or any(module in f"{str(path).removesuffix('.py')}/" for module in modules)
+        for path in paths
     )
 
 

@@ -45,7 +45,7 @@ def not_proved(reports: Sequence[Report]) -> list[str]:
         for reason, requirements in by_reason.items():
             names = some_of(list(dict.fromkeys(requirements)))
             lines.append(f"{backend}: {counted(len(requirements), 'unsupported case')} of {names}: {reason}")
-        present = set(map(_family, cases))
+        present = {case["family"] for case in cases}
         if absent := [family for family in FAMILIES if family not in present]:
             lines.append(f"{backend}: there is no case of {', '.join(absent)}")
     return lines
@@ -60,7 +60,7 @@ def _objections(cases: Sequence[Record]) -> Iterator[str]:
     if core := [family for family in _removed_families(cases) if family in CORE_FAMILIES]:
         yield f"limits that remove the core {'family' if len(core) == 1 else 'families'} {', '.join(core)}"
     # Checks that a vendor adds must not outweigh the suite's own.
-    own = [standing(case) for case in cases if _family(case) in FAMILIES]
+    own = [standing(case) for case in cases if case["family"] in FAMILIES]
     if 2 * own.count("unsupported") > len(own):
         yield f"limits that remove most of its cases ({own.count('unsupported'):,} of {len(own):,})"
 
@@ -68,7 +68,7 @@ def _objections(cases: Sequence[Record]) -> Iterator[str]:
 def _removed_families(cases: Sequence[Record]) -> list[str]:
     families: defaultdict[str, list[Record]] = defaultdict(list)
     for case in cases:
-        families[_family(case)].append(case)
+        families[case["family"]].append(case)
     return [name for name, own in families.items() if all(standing(case) == "unsupported" for case in served(own))]
 
 
@@ -76,12 +76,8 @@ def _unsupported_names(cases: Sequence[Record]) -> list[str]:
     """Whole families first, then the requirements that the other families lose a case of."""
     removed = _removed_families(cases)
     unsupported = (case for case in cases if standing(case) == "unsupported")
-    return [*removed, *(_requirement(case) for case in unsupported if _family(case) not in removed)]
+    return [*removed, *(_requirement(case) for case in unsupported if case["family"] not in removed)]
 
 
 def _requirement(case: Record) -> str:
     return str(case["id"]).rpartition("/")[2]
-
-
-def _family(case: Record) -> str:
-    return _requirement(case).partition(".")[0]

@@ -21,6 +21,7 @@ from vllm_conformance.results.records import FAILURES
 FORMAT = 1
 MAX_FILE_BYTES = 16 << 20
 _Text = Annotated[str, msgspec.Meta(description="text in quotes")]
+_OptionalText = Annotated[str | None, msgspec.Meta(description="text in quotes")]
 
 
 class FailureTable(msgspec.Struct):
@@ -29,9 +30,9 @@ class FailureTable(msgspec.Struct):
     signature: _Text
     reason: _Text
     link: _Text = ""
-    vllm: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
-    device: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
-    cpu_flag: Annotated[str | None, msgspec.Meta(description="text in quotes")] = None
+    vllm: _OptionalText = None
+    device: _OptionalText = None
+    cpu_flag: _OptionalText = None
     # A date, with or without quotes.
     expires: Any = None
 
