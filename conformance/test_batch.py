@@ -1,6 +1,16 @@
 """Every row of a batch is right, whatever the batch's size."""
 
-from vllm_conformance.api import FORMS, Unsupported, assert_served_right, features, require, requirement, witness
+from vllm_conformance.api import (
+    FORMS,
+    Unsupported,
+    assert_served_right,
+    features,
+    ignored_option,
+    note,
+    require,
+    requirement,
+    witness,
+)
 
 
 def near_block_end(engine):
@@ -15,7 +25,7 @@ def serve_each_alone(engine, reference, workloads, lengths):
         for form in FORMS
     ]
     assert_served_right([entry for run in runs for entry in reference.audit(run)])
-    witness("each decoded alone", all(run.decode_batch_sizes - {0} == {1} for run in runs))
+    witness("each decoded alone", all(run.decode_batch_sizes - {0} == {1} for run in runs if run.steps))
 
 
 @requirement("single")
@@ -31,7 +41,7 @@ def test_one_token_prompt(engine, reference, workloads):
     serve_each_alone(engine, reference, workloads, [1, 1])
 
 
-@requirement("drain")
+@requirement("drain", inside=True)
 def test_drain(engine, reference, workloads):
     """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""
     runs = [
@@ -44,28 +54,45 @@ def test_drain(engine, reference, workloads):
     witness("each batch shrank to one", all({1, 4} <= run.decode_batch_sizes for run in runs))
 
 
-@requirement("around", variants=["8", "16", "32", "64"])
-def test_around(engine, reference, workloads, variant):
-    """At this batch size, and one either side of it, every row MUST be right, whatever its place and neighbours."""
-    declared = engine.backend.engine_args.get("max_num_seqs")
-    sizes = [size for size in range(int(variant) - 1, int(variant) + 2) if size <= (declared or size)]
-    if not sizes:
-        raise Unsupported(f"Backend {engine.backend.name} declares at most {declared} sequences in a batch.")
-    audit, decoded = [], set()
+def serve_batches_of(engine, reference, workloads, sizes):
+    facts, audit, decoded = engine.facts, [], set()
     for size in sizes:
         # The first row holds live state in two blocks, which is what a padding row tends to overwrite.
         lengths = [near_block_end(engine), *(workloads.between(1, 4) for _ in range(size - 1))]
-        run = engine.generate([workloads.request(length, 7, **workloads.logprobs()) for length in lengths])
+        # The first rows must still be there when the last has had its turn, in steps that the others share.
+        steps = max(7, 4 * sum(lengths) // (facts.prefill_chunk or sum(lengths)))
+        run = engine.generate([workloads.request(length, steps, **workloads.logprobs()) for length in lengths])
         audit += reference.audit(run)
         decoded |= {size} & run.decode_batch_sizes
     assert_served_right(audit)
-    facts = engine.facts
     require(
-        facts.max_sequences >= min(sizes[-1], facts.asked.get("max_num_seqs", 0)),
-        "The engine accepted an option and ignored it: max_num_seqs.",
+        facts.max_sequences >= sizes[-1],
+        ignored_option("max_num_seqs"),
         f"The engine is wrong: it takes {facts.max_sequences} sequences, and its backend declares no such limit.",
     )
     witness(f"batches of exactly {sizes} decoded", decoded == set(sizes))
+
+
+@requirement("around", variants=["8", "16", "32", "64"], inside=True)
+def test_around(engine, reference, workloads, variant):
+    """At this batch size, and one either side of it, every row MUST be right, whatever its place and neighbours."""
+    most = engine.facts.asked["max_num_seqs"]
+    sizes = [size for size in range(int(variant) - 1, int(variant) + 2) if size <= most]
+    if not sizes:
+        raise Unsupported(f"The engine's arguments allow at most {most} sequences in a batch.")
+    serve_batches_of(engine, reference, workloads, sizes)
+
+
+@requirement("configured", inside=True, costly=True)
+def test_configured(engine, reference, workloads):
+    """Every row MUST be right in the engine's largest batch, and at and just past the sizes of its captured graphs."""
+    most = engine.facts.max_sequences
+    captured = sorted(size for size in engine.facts.capture_sizes if size < most)
+    # Of many sizes, the largest and five more.
+    spread = captured[:: -max(1, -(-len(captured) // 6))]
+    sizes = sorted({most, *spread, *(size + 1 for size in spread)})
+    note(f"batches of {', '.join(map(str, sizes))}")
+    serve_batches_of(engine, reference, workloads, sizes)
 
 
 @requirement("max-num-seqs-1", setup=features.ONE_SEQUENCE, costly=True)

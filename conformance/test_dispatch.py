@@ -11,7 +11,9 @@ SAME_OUTPUT = 1e-6
 REPEAT_MULTIPLE = 4
 
 
-@requirement("layers", setup=UNWRAPPED, needs=["torch-layers"], where=lambda scope: bool(scope.mode.regional))
+@requirement(
+    "layers", setup=UNWRAPPED, needs=["torch-layers"], inside=True, where=lambda scope: bool(scope.mode.regional)
+)
 def test_layers(engine, workloads):
     """Wrapped as Gaudi's regional compilation wraps them, all layers MUST run, in order, with the same output."""
     trial = engine.try_wrapping(workloads.request(20, 3))
@@ -51,7 +53,7 @@ def once_a_backend(scope):
     return bool(scope.mode.regional) and scope.model.name == "llama" and scope.profile != "smoke"
 
 
-@requirement("source", where=once_a_backend)
+@requirement("source", where=once_a_backend, inside=True)
 def test_source(engine):
     """The models of the installed vLLM and its platform plugin MUST NOT test the class of a wrapped layer."""
     result = scan_paths(engine.model_sources)

@@ -1,16 +1,16 @@
 """What was asked for is what served the requests."""
 
-from vllm_conformance.api import assert_mode_ran, require, requirement, witness
+from vllm_conformance.api import assert_mode_ran, ignored_option, measure, note, require, requirement, witness
 
 
-@requirement("execution")
+@requirement("execution", inside=True)
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
     runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches()]
     assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
 
 
-@requirement("dtype")
+@requirement("dtype", inside=True)
 def test_dtype(engine):
     """The engine's configuration, and the weights on every rank, MUST have the requested dtype."""
     found = {"the configuration": engine.facts.dtype}
@@ -20,7 +20,7 @@ def test_dtype(engine):
     witness("a worker answered", engine.facts.ranks)
 
 
-@requirement("backend")
+@requirement("backend", inside=True)
 def test_backend(engine):
     """Every rank MUST run on the requested backend's platform, with its weights on that backend's device."""
     backend = engine.backend
@@ -32,3 +32,14 @@ def test_backend(engine):
             f"Rank {index} runs on {rank.platform_classes[0]}, its weights on {rank.device_type}, not {backend.name}.",
         )
     witness("a worker answered", engine.facts.ranks)
+
+
+@requirement("arguments", inside=True)
+def test_arguments(engine):
+    """An argument that the engine accepts MUST be in force, with the value that it was given, on every rank."""
+    kept, overridden, hidden = engine.arguments_in_force()
+    if hidden:
+        note(f"the configuration does not show {', '.join(sorted(hidden))}")
+    measure("arguments judged", len(kept) + len(overridden))
+    require(not overridden, ignored_option(", ".join(sorted(overridden))), *overridden.values())
+    witness("the configuration showed an argument", kept)

@@ -14,15 +14,22 @@ DECODE = 24
 
 
 def across_edges(engine, workloads):
-    """For each edge, a prompt that crosses it, one that ends on it, and one that crosses it while decoding."""
-    room = engine.facts.max_length - DECODE
+    """For each edge, a prompt that crosses it, one that ends on it, and one that crosses it while decoding.
+
+    An engine that was made longer than the suite's own also gets a prompt of that length.
+    """
+    room = workloads.reach - DECODE
     lengths = {1, 2, 13, min(400, room)}
     for name, edge in workloads.edges().items():
         if edge + 5 <= room:
             lengths |= {edge + 5, edge, max(1, edge - DECODE // 2)}
         note(f"{'crosses' if edge + 5 <= room else 'does not reach'} the {name} of {edge} tokens")
     settings = workloads.logprobs(prompt=True)
-    return tuple(workloads.request(length, DECODE, **settings) for length in sorted(lengths) * workloads.scale)
+    longest = [room] if room > 640 else []
+    note(f"reaches token {max(*lengths, *longest) + DECODE}")
+    return tuple(
+        workloads.request(length, DECODE, **settings) for length in sorted(lengths) * workloads.scale + longest
+    )
 
 
 def audited(engine, requests):
@@ -46,7 +53,7 @@ def test_decode(engine, workloads):
 @requirement("tokens")
 def test_tokens(engine, reference, workloads):
     """With no logprobs asked for, each greedy token MUST be the reference's best, or tie with it within noise."""
-    edges = [edge for edge in workloads.edges().values() if edge + 2 * DECODE <= engine.facts.max_length]
+    edges = [edge for edge in workloads.edges().values() if edge + 2 * DECODE <= workloads.reach]
     lengths = [1, 5, 13, *(max(1, edge - DECODE) for edge in edges), *(edge + 3 for edge in edges)]
     run = engine.generate([workloads.request(length, 2 * DECODE - 3) for length in lengths * workloads.scale])
     assert_served_right(reference.audit(run))
@@ -55,6 +62,7 @@ def test_tokens(engine, reference, workloads):
 @requirement(
     "eager",
     stage=Stage.NEEDS_BASELINE,
+    inside=True,
     where=lambda scope: scope.backend.baseline not in (None, scope.mode.name),
 )
 def test_eager(engine, workloads):

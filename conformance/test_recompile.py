@@ -2,7 +2,15 @@
 
 from collections import defaultdict
 
-from vllm_conformance.api import EngineFailure, Stage, Unsupported, measure, require, requirement, witness
+from vllm_conformance.api import (
+    EngineFailure,
+    Stage,
+    compiled_names,
+    measure,
+    require,
+    requirement,
+    witness,
+)
 
 KINDS = ("plain", "sampled", "penalties", "logprobs")
 
@@ -18,14 +26,18 @@ def traffic(engine, workloads, kind):
     long = min(300, engine.facts.max_length - 8)
     shapes = [[(2, 3)] * size for size in (2, 3, 9, 17, 33, 65)]
     shapes += [[(1, 4)], [(long, 3)], [(20, 70), (100, 40), (3, 8), (40, 20), (7, 5)]]
+    # An engine that was made larger than the suite's own has more buckets.
+    if engine.facts.max_sequences > 72:
+        shapes.append([(2, 8)] * engine.facts.max_sequences)
+    if workloads.reach > 1024:
+        shapes += [[(workloads.reach // share - 8, 3)] for share in (3, 1)]
     later = [[workloads.request(*shape, **settings) for shape in batch] for batch in shapes]
     return {"first": [[workloads.request(6, 3, **settings)]], "later": later}
 
 
 def survey(engine, workloads):
     """Send every kind in a fixed order to an untouched engine, so that no selection changes what is seen."""
-    if engine.mode.no_warmup:
-        raise Unsupported(f"Mode {engine.mode.name} has no warmup: {engine.mode.no_warmup}")
+    engine.require_warmup()
 
     def send():
         engine.untouched()
@@ -49,14 +61,6 @@ def survey(engine, workloads):
     return engine.once("compilations", send)
 
 
-def names_of(compiled):
-    """Functions and kernels by name, the rest by compiler. Inductor goes without saying beside Dynamo."""
-    compilers = {each.compiler for each in compiled}
-    by_name = {"dynamo", "triton"}
-    names = {each.what.function.partition(" (")[0] for each in compiled if each.compiler in by_name}
-    return names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())
-
-
 def require_whole(seen):
     """Finding nothing proves nothing if some traffic was never served."""
     if seen["failure"]:
@@ -69,11 +73,9 @@ def assert_nothing_compiled(engine, workloads, kind, phase, headline):
     if isinstance(compiled, EngineFailure):
         raise compiled
     measure("compilations", len(compiled))
-    # One line, so that a known failure that quotes it cannot hide a second function.
-    culprits = ", ".join(sorted(names_of(compiled)))
     require(
         not compiled,
-        f"{headline}: {culprits}.",
+        f"{headline}: {compiled_names(compiled)}.",
         "The engine is wrong; the limit is none.",
         *map(str, compiled[:8]),
     )
@@ -81,13 +83,13 @@ def assert_nothing_compiled(engine, workloads, kind, phase, headline):
     witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)
 
 
-@requirement("first", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE)
+@requirement("first", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE, inside=True)
 def test_first(engine, workloads, variant):
     """The first request of this kind MUST compile nothing."""
     assert_nothing_compiled(engine, workloads, variant, "first", "The first request of its kind compiled")
 
 
-@requirement("later", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE)
+@requirement("later", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE, inside=True)
 def test_later(engine, workloads, variant):
     """Once this kind has been served, new batch sizes, new lengths and growing histories MUST compile nothing."""
     assert_nothing_compiled(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
@@ -97,7 +99,7 @@ def watches_dynamo(scope):
     return any(probe.endswith("Dynamo") for probe in (*scope.backend.probes, *scope.mode.probes))
 
 
-@requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, where=watches_dynamo)
+@requirement("cache-limit", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=watches_dynamo)
 def test_cache_limit(engine, workloads):
     """Dynamo's cache limit, past which a function quietly runs uncompiled, MUST NOT be reached, in warmup or after."""
     seen = survey(engine, workloads)
@@ -106,7 +108,7 @@ def test_cache_limit(engine, workloads):
     witness("the probe sees the limit when it is forced", engine.sees_cache_limit())
 
 
-@requirement("depth", stage=Stage.UNTOUCHED_ENGINE, where=lambda scope: bool(scope.mode.regional))
+@requirement("depth", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=lambda scope: bool(scope.mode.regional))
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
     seen = survey(engine, workloads)

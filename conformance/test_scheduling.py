@@ -13,6 +13,7 @@ from vllm_conformance.api import (
     assert_served_right,
     explore,
     features,
+    ignored_option,
     measure,
     read_schedule,
     require,
@@ -72,7 +73,7 @@ def witness_churn(run):
     spans = [(done.steps[0], done.steps[-1]) for done in run.completions]
     first_end = min(end for _, end in spans)
     witness("a request arrived after another had left", any(start > first_end for start, _ in spans))
-    witness("requests shared a step", max(step.decoding for step in run.steps) > 1)
+    witness("requests were served together", sum(start < first_end for start, _ in spans) > 1)
 
 
 def serve_side_by_side(engine, reference, workloads, field, form):
@@ -127,6 +128,8 @@ def test_field(engine, reference, workloads, variant):
 @requirement("field", variants=TEXT_FIELDS, where=lambda scope: scope.model.recipe is not None)
 def test_text_field(engine, reference, workloads, variant):
     """The field, given as text, MUST act on the requests that set it, and on none beside or after them."""
+    if reference.vocabulary.spells_any_text:
+        raise Unsupported("The tokenizer does not give the same tokens back from text; `server` tests this field.")
     assert_field_stays_with_its_request(engine, reference, workloads, TEXT_FIELDS[variant])
 
 
@@ -174,12 +177,12 @@ def chunk_size(engine):
 def require_chunked(holds, chunk):
     require(
         holds,
-        "The engine accepted an option and ignored it: chunked prefill.",
+        ignored_option("chunked prefill"),
         f"The engine is wrong: a step computed more than its chunk of {chunk} prompt tokens.",
     )
 
 
-@requirement("chunked-prefill")
+@requirement("chunked-prefill", inside=True)
 def test_chunked_prefill(engine, reference, workloads):
     """A prompt that is computed in chunks, between other requests' decodes, MUST give what it would give whole."""
     chunk = chunk_size(engine)
@@ -201,7 +204,7 @@ def test_chunked_prefill(engine, reference, workloads):
     assert_served_right(reference.audit(engine.generate(requests)))
 
 
-@requirement("chunked-seed", needs=["seeds"])
+@requirement("chunked-seed", needs=["seeds"], inside=True)
 def test_chunked_seed(engine, reference, workloads):
     """A seeded request MUST give the same tokens whether its prompt is computed whole or in chunks."""
     chunk = chunk_size(engine)
@@ -241,7 +244,7 @@ def test_prefix_cache(engine, reference, workloads):
     run = engine.generate([Request(prompt, 8, **settings) for prompt in prompts], keep_prefixes=True)
     assert_served_right(reference.audit(run))
     require(
-        any(done.cached_tokens for done in run.completions),
+        any(done.cached_tokens for done in run.completions) or run.counters.get("vllm:prefix_cache_hits"),
         "The engine reused no cached prefix.",
         "The engine is wrong: prefix caching is on, and it had just served the same two blocks.",
     )
@@ -266,8 +269,9 @@ def test_preemption(engine, reference, workloads):
 @requirement("long-decode")
 def test_long_decode(engine, reference, workloads):
     """A decode MUST stay right up to the engine's longest sequence, and penalties MUST count all of it."""
-    room = engine.facts.max_length
-    rows = {4: {"frequency_penalty": 0.5}, 77: {"repetition_penalty": 1.1}}
+    room = workloads.reach
+    start = max(0, room - 640)
+    rows = {start + 4: {"frequency_penalty": 0.5}, start + 77: {"repetition_penalty": 1.1}}
     run = engine.generate(
         [workloads.request(length, room - length, **own, **workloads.logprobs()) for length, own in rows.items()]
     )
@@ -299,7 +303,7 @@ def test_fp8_kv_cache(engine, reference, workloads):
         pairs = zip(run.completions, engine.plain.generate(requests).completions, strict=True)
         require(
             any(ours.logprobs.values.tobytes() != plain.logprobs.values.tobytes() for ours, plain in pairs),
-            "The engine accepted an option and ignored it: fp8-kv-cache.",
+            ignored_option("fp8-kv-cache"),
             "The engine is wrong: it hides its cache, and gives the same logprobs without the option.",
         )
 

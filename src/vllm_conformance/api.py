@@ -2,30 +2,42 @@
 
 from vllm_conformance.core.errors import EngineFailure, Unsupported
 from vllm_conformance.core.evidence import measure, note, witness
-from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.traffic import REFUSED, Constraint, Request
+from vllm_conformance.engine.http.calls import Call
+from vllm_conformance.engine.http.routes import completions_of
 from vllm_conformance.oracle.agreement import assert_agrees_with_baseline, assert_seeds_repeat
 from vllm_conformance.oracle.assertions import (
     assert_distributed_right,
     assert_each_distributed_right,
     assert_logprobs_match,
+    assert_right_at_each_length,
     assert_served_right,
     pooled_tally,
     require,
     witness_exposes,
 )
+from vllm_conformance.oracle.beams import search_beams
+from vllm_conformance.oracle.grammar import breach
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.oracle.proofs import assert_mode_ran
+from vllm_conformance.oracle.proofs import assert_mode_ran, compiled_names
+from vllm_conformance.oracle.replies import assert_stream_joins, audit_replies, choices_of, text_of
+from vllm_conformance.oracle.stalls import Timing, assert_no_stall
+from vllm_conformance.oracle.text import is_text_of
 from vllm_conformance.planning import built_in_features as features
-from vllm_conformance.planning.features import Feature, Setup
+from vllm_conformance.planning.features import Feature, Setup, ignored_option
 from vllm_conformance.planning.requirements import Stage, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
 from vllm_conformance.workloads.schedules import read_schedule
+from vllm_conformance.workloads.schemas import keyword_groups, tempted
 
 __all__ = [
     "FORMS",
+    "REFUSED",
+    "Call",
+    "Constraint",
     "EngineFailure",
     "Feature",
     "Mistake",
@@ -33,16 +45,28 @@ __all__ = [
     "RoundKeysAndValues",
     "Setup",
     "Stage",
+    "Timing",
     "Unsupported",
     "assert_agrees_with_baseline",
     "assert_distributed_right",
     "assert_each_distributed_right",
     "assert_logprobs_match",
     "assert_mode_ran",
+    "assert_no_stall",
+    "assert_right_at_each_length",
     "assert_seeds_repeat",
     "assert_served_right",
+    "assert_stream_joins",
+    "audit_replies",
+    "breach",
+    "choices_of",
+    "compiled_names",
+    "completions_of",
     "explore",
     "features",
+    "ignored_option",
+    "is_text_of",
+    "keyword_groups",
     "measure",
     "note",
     "pooled_tally",
@@ -50,6 +74,9 @@ __all__ = [
     "require",
     "requirement",
     "scan_paths",
+    "search_beams",
+    "tempted",
+    "text_of",
     "witness",
     "witness_exposes",
 ]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from vllm_conformance.backends.declaration import Backend, Fallback, Limits, Mode, Proof
+from vllm_conformance.backends.declaration import Backend, Fallback, Limits, Mode, Proof, Variant
 from vllm_conformance.core.errors import UsageError
 
-__all__ = ["Backend", "Fallback", "Limits", "Mode", "Proof", "backend_for", "known_backends"]
+__all__ = ["Backend", "Fallback", "Limits", "Mode", "Proof", "Variant", "backend_for", "known_backends"]
 
 GROUP = "vllm_conformance.backends"
 # A checkout that was never installed has no entry points, so these stand in for the package's own.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from vllm_conformance.core.spelling import require_known
+from vllm_conformance.core.tables import leaves, merged
 from vllm_conformance.core.traits import TRAITS
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -51,6 +52,24 @@ class Proof:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """Another way in which the backend is shipped, such as with another attention backend."""
+
+    name: str
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    # The traits of the models that it does not serve.
+    not_for: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_known("trait", self.not_for, TRAITS)
+
+    def of(self, mode: Mode) -> Mode:
+        arguments, env = merged(mode.engine_args, self.engine_args), {**mode.env, **self.env}
+        return replace(mode, name=f"{mode.name}+{self.name}", engine_args=arguments, env=env, variant=self)
+
+
+@dataclass(frozen=True)
 class Mode:
     name: str
     prefill: Proof
@@ -63,9 +82,14 @@ class Mode:
     probes: tuple[str, ...] = ()
     # Why the backend compiles on demand in this mode, with no warmup for `recompile` to hold it to.
     no_warmup: str = ""
+    variant: Variant | None = None
 
     def __post_init__(self) -> None:
         require_known("value of regional", filter(None, [self.regional]), ("suite", "backend"))
+
+    @property
+    def base_name(self) -> str:
+        return self.name.partition("+")[0]
 
 
 @dataclass(frozen=True)
@@ -125,6 +149,8 @@ class Backend:
     packages: tuple[str, ...] = ()
     # What `doctor` advises when the backend is not active.
     setup_hint: str = ""
+    # Each runs in the default mode, as the mode DEFAULT+VARIANT.
+    variants: tuple[Variant, ...] = ()
 
     def __post_init__(self) -> None:
         names = [mode.name for mode in self.modes]
@@ -137,6 +163,12 @@ class Backend:
             ),
             "mode names must be distinct, of lower-case letters, digits and hyphens": (
                 len(set(names)) == len(names) and all(re.fullmatch(r"[a-z0-9-]+", name) for name in names)
+            ),
+            "variants need distinct names, of lower-case letters, digits and hyphens, and must change something": (
+                len({variant.name for variant in self.variants}) == len(self.variants)
+                and all(
+                    re.fullmatch(r"[a-z0-9-]+", each.name) and (each.engine_args or each.env) for each in self.variants
+                )
             ),
             f"it refers to modes that it does not define: {sorted(set(named) - set(names))}": (
                 set(named) <= set(names)
@@ -159,7 +191,18 @@ class Backend:
                 raise ValueError(f"backend {self.name!r}: {rule}")
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
-        return next((each for each in self.fallbacks if each.trait in traits and mode.name in each.modes), None)
+        return next((each for each in self.fallbacks if each.trait in traits and mode.base_name in each.modes), None)
+
+    @property
+    def all_modes(self) -> tuple[Mode, ...]:
+        default = next(mode for mode in self.modes if mode.name == self.default_mode)
+        return (*self.modes, *(variant.of(default) for variant in self.variants))
+
+    def mode_asked_by(self, arguments: Mapping[str, Any]) -> Mode | None:
+        """The mode whose own arguments are all among these, as `enforce_eager` asks for eager."""
+        given = list(leaves(arguments))
+        own = (mode for mode in self.modes if mode.engine_args and mode.regional != "suite")
+        return next((mode for mode in own if all(leaf in given for leaf in leaves(mode.engine_args))), None)
 
     def mode(self, name: str) -> Mode:
-        return next(mode for mode in self.modes if mode.name == name)
+        return next(mode for mode in self.all_modes if mode.name == name)

@@ -15,7 +15,7 @@ from vllm_conformance.backends.common import (
     UNCOMPILED,
     VLLM_DYNAMO,
 )
-from vllm_conformance.backends.declaration import DTYPES, Backend, Fallback, Mode, Proof
+from vllm_conformance.backends.declaration import DTYPES, Backend, Fallback, Mode, Proof, Variant
 
 GRAPH_MODES = ("compile", "piecewise", "graphs")
 
@@ -80,6 +80,8 @@ CUDA = Backend(
     device_type="cuda",
     device_env="CUDA_VISIBLE_DEVICES",
     packages=("triton", "flashinfer-python"),
+    # The one attention backend that all three platforms have without a further package.
+    variants=(Variant("triton-attn", {"attention_backend": "TRITON_ATTN"}, not_for=("mla",)),),
     setup_hint="Install vLLM's CUDA build on a host where `nvidia-smi` lists a GPU.",
 )
 

@@ -54,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--jobs", type=int, default=1, metavar="N", help="models to test at once, one engine a device")
     add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
     add("doctor", _doctor, "say what is installed, which backend is active and what is missing", {})
+    checkpoint = add(
+        "checkpoint", _checkpoint, "write a tiny model to a folder, to be served", {"seed": SELECTORS["seed"]}
+    )
+    checkpoint.add_argument(
+        "model", metavar="MODEL", help="a built-in name, a recipe file, a config.json or tiny:MODEL_TYPE"
+    )
+    checkpoint.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty folder")
     gate = add("gate", _gate, "give the verdict from saved reports", {})
     gate.add_argument(
         "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
@@ -113,6 +120,12 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.doctor import examine
 
     return examine()
+
+
+def _checkpoint(arguments: argparse.Namespace) -> int:
+    from vllm_conformance.cli.checkpoint import write_checkpoint
+
+    return write_checkpoint(arguments.model, arguments.folder, arguments.seed)
 
 
 def _gate(arguments: argparse.Namespace) -> int:

@@ -7,10 +7,12 @@ from typing import Literal, get_args
 
 CORE_FAMILIES = ("parity", "dispatch", "batch", "sampling", "recompile", "mode")
 FEATURE_FAMILIES = ("scheduling", "lora", "speculation", "parallel")
+# Each runs on the built-in models whose recipe is `meant_for` it.
+FOCUSED_FAMILIES = ("server", "context", "latency", "structured")
 # Requirements that only an option plans.
 OPTIONAL = ("scheduling.explore", "scheduling.replay")
-FAMILIES = CORE_FAMILIES + FEATURE_FAMILIES
-REQUIREMENT_ID = r"[a-z][a-z0-9_]*\.[a-z0-9][a-z0-9_.-]*"
+FAMILIES = CORE_FAMILIES + FEATURE_FAMILIES + FOCUSED_FAMILIES
+REQUIREMENT_ID = r"[A-Za-z][A-Za-z0-9_]*\.[A-Za-z0-9][A-Za-z0-9_.-]*"
 PROFILES = ("smoke", "standard", "release")
 
 Status = Literal["pass", "fail", "crash", "timeout", "blocked", "unsupported", "error"]

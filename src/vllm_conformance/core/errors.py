@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from vllm_conformance.core.cases import Status
 
+NO_INSIDE = "The check needs an engine's steps or probes, which a server does not show."
+
 
 class UsageError(Exception):
     """The question could not be asked: a bad argument or a bad file. Exit status 2."""
@@ -32,7 +34,7 @@ class Unproved(SuiteError):
 
 
 class Unsupported(Outcome):
-    """The backend declares a limit that rules the case out."""
+    """An enumerated limit rules the case out."""
 
     status = "unsupported"
 

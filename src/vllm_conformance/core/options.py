@@ -32,6 +32,13 @@ SELECTORS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "the seed of weights and workloads (default 0)",
     },
+    "engine-arg": {
+        **_REPEATABLE,
+        "metavar": "NAME=VALUE",
+        "help": "an argument of vLLM's, dotted for a nested one; VALUE is JSON or text",
+    },
+    "engine-config": {"metavar": "FILE", "help": "the YAML file that `vllm serve --config` takes"},
+    "endpoint": {"metavar": "URL", "help": "judge a server that is already running; --model names its checkpoint"},
 }
 RUN_OPTIONS: dict[str, dict[str, Any]] = {
     "known-failures": {**_REPEATABLE, "metavar": "FILE", "help": "known failures, beside the shipped ones"},

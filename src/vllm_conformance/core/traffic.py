@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_conformance.core.errors import NO_INSIDE, Unsupported
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 # How many of the likeliest tokens a request asks the logprobs of.
 LOGPROBS = 20
+# The server's spelling of a logprob of minus infinity.
+MASKED = -9999.0
+# The finish reason of a request whose constraint the engine did not accept.
+REFUSED = "refused"
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,32 @@ class Adapter:
     path: str
     seed: int
     reload: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A structured output: a choice, a regular expression or a JSON schema."""
+
+    kind: str
+    # What vLLM is given under that name, as JSON.
+    given: str
+    # Matches outputs that surely satisfy it. For a choice or an expression, it matches no fewer.
+    pattern: str = field(repr=False)
+
+    @classmethod
+    def choice(cls, *choices: str) -> Constraint:
+        return cls("choice", json.dumps(choices), "|".join(map(re.escape, choices)))
+
+    @classmethod
+    def regex(cls, pattern: str) -> Constraint:
+        return cls("regex", json.dumps(pattern), pattern)
+
+    @classmethod
+    def schema(cls, schema: object, pattern: str) -> Constraint:
+        return cls("json", json.dumps(schema), pattern)
+
+    def parameters(self) -> dict[str, Any]:
+        return {self.kind: json.loads(self.given)}
 
 
 @dataclass(frozen=True)
@@ -56,6 +91,7 @@ class Request:
     # The engine step before which the request arrives, and the token count at which it is aborted.
     arrives: int = 0
     abort_after: int | None = None
+    structured_outputs: Constraint | None = None
 
     def __post_init__(self) -> None:
         # A check may give any sequence, or a dict of biases as vLLM takes it.
@@ -68,6 +104,19 @@ class Request:
         """The fields that differ from a plain greedy request."""
         values = ((spec, getattr(self, spec.name)) for spec in fields(self)[1:])
         return {spec.name: value for spec, value in values if value != spec.default}
+
+    def sampling_parameters(self, spell: Callable[[Sequence[int]], str]) -> dict[str, Any]:
+        """The settings as JSON, under vLLM's names. `spell` turns tokens into text."""
+        settings = {name: value for name, value in self.settings().items() if name not in _NOT_SAMPLING}
+        settings |= {"temperature": self.temperature, "ignore_eos": self.ignore_eos}
+        for name, value in settings.items():
+            if name in ("bad_words", "stop"):
+                settings[name] = list(map(spell, value))
+            elif isinstance(value, Constraint):
+                settings[name] = value.parameters()
+            elif isinstance(value, tuple):
+                settings[name] = dict(value) if name == "logit_bias" else list(value)
+        return settings
 
     def token_ids(self) -> set[int]:
         """Every token that the request names."""
@@ -85,6 +134,7 @@ class Request:
         return f"{len(self.prompt)}-token prompt, {settings}"
 
 
+_NOT_SAMPLING = ("adapter", "arrives", "abort_after")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
 
@@ -95,6 +145,19 @@ class Logprobs:
     ids: Ints
     values: Floats
 
+    @classmethod
+    def of(cls, positions: Sequence[Mapping[int, float]], tokens: Sequence[int]) -> Logprobs | None:
+        """A token without a logprob keeps NaN, so that the checks see the gap."""
+        if not positions:
+            return None
+        ids = np.full((len(positions), 1 + max(map(len, positions))), -1)
+        values = np.full(ids.shape, np.nan, np.float32)
+        for position, (entries, token) in enumerate(zip(positions, tokens, strict=False)):
+            row = {token: np.nan, **entries}
+            ids[position, : len(row)] = list(row)
+            values[position, : len(row)] = list(row.values())
+        return cls(ids, values)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -103,7 +166,7 @@ class Completion:
     row: int
     tokens: tuple[int, ...]
     finish_reason: str | None
-    # The engine step that gave each token.
+    # The engine step that gave each token. Over HTTP, its place in the order of all that was sent and received.
     steps: tuple[int, ...] = ()
     logprobs: Logprobs | None = None
     # These start at the second token, as nothing predicts the first.
@@ -133,4 +196,6 @@ class Run:
 
     @property
     def decode_batch_sizes(self) -> set[int]:
+        if not self.steps:
+            raise Unsupported(NO_INSIDE)
         return {step.decoding for step in self.steps if not step.prefilling}

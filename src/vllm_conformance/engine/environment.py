@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from vllm_conformance.core.digests import json_digest
 
@@ -27,6 +28,7 @@ NO_SWITCH = re.compile(
     r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED)$"
     r"|\w*VISIBLE_(DEVICES|MODULES)$"
 )
+WITHHELD = "(withheld)"
 SECRET_NAME = re.compile(
     r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS(?!_CONFIG)|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)"
 )
@@ -55,3 +57,14 @@ def reportable(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in sorted(environment.items())
         if RELEVANT.match(name) and not is_secret(name, value)
     }
+
+
+def shown(name: str, value: object) -> Any:
+    """An argument as JSON, less anything that looks like a secret."""
+    if isinstance(value, Mapping) and not is_secret(name, ""):
+        return {str(key): shown(str(key), each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [shown(name, each) for each in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return WITHHELD if is_secret(name, str(value)) else str(value)

@@ -23,6 +23,25 @@ class Stack:
     import_error: str = ""
     # The folders of vLLM and of its platform plugin that hold model code.
     model_sources: tuple[str, ...] = ()
+    # The module that serves, and its first words, of which one is {model}.
+    server_command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class GivenArguments:
+    """The user's arguments, by who takes them."""
+
+    engine: dict[str, Any] = field(default_factory=dict)
+    server: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ArgumentsInForce:
+    """What became of some arguments in one process, by dotted name. One that it does not show is in neither."""
+
+    kept: tuple[str, ...]
+    # The value that stands in place of the one asked for.
+    overridden: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,9 @@ class EngineFacts:
     kv_cache_blocks: int | None = None
     lora_slots: int = 0
     speculation_method: str | None = None
+    grammar_engine: str = "auto"
+    # The batch sizes that device graphs were captured at.
+    capture_sizes: tuple[int, ...] = ()
     # What the suite changed in this engine, by name.
     changes: dict[str, str] = field(default_factory=dict)
     # The arguments that the engine was given.

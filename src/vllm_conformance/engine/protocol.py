@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_conformance.core.traffic import Request, Run
-from vllm_conformance.engine.facts import Compiled, EngineFacts, Rank, ServedLayer, Stack, WrappingTrial
+from vllm_conformance.engine.facts import (
+    ArgumentsInForce,
+    Compiled,
+    EngineFacts,
+    GivenArguments,
+    Rank,
+    ServedLayer,
+    Stack,
+    WrappingTrial,
+)
 from vllm_conformance.process.wire import Question, Value
 
 
@@ -34,6 +43,18 @@ class Generate(Question[Run]):
     # Record what ran on each rank in each step.
     watch: bool = False
     keep_prefixes: bool = False
+
+
+class SortArguments(Question[GivenArguments]):
+    """Refuse what vLLM would refuse, and read the rest as `vllm serve` does."""
+
+    arguments: dict[str, Any]
+
+
+class CompareArguments(Question[list[ArgumentsInForce]]):
+    """The answer of the engine's own process, then that of each rank."""
+
+    arguments: dict[str, Any]
 
 
 class RemoveAdapter(Question[None]):
@@ -83,6 +104,10 @@ class Attach(RankQuestion[Rank]):
     sees_layers: bool
 
 
+class CompareOnRank(RankQuestion[ArgumentsInForce]):
+    arguments: dict[str, Any]
+
+
 class AppliedChanges(RankQuestion[dict[str, str]]):
     pass
 
@@ -114,10 +139,11 @@ class EndTrial(RankQuestion[WrappingTrial]):
 ImporterQuestion = InspectStack | ProbeToolchain
 # The pytest process asks these of the ranks. The engine's own process asks the rest.
 ProbeQuestion = Compilations | BlindProbes | CacheLimitHits | ProvokeCacheLimit | Layers
-EngineQuestion = Boot | Generate | RemoveAdapter | TryWrapping | ProbeQuestion
+EngineQuestion = Boot | Generate | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
 WorkerQuestion = (
     ProbeQuestion
     | Attach
+    | CompareOnRank
     | AppliedChanges
     | Reseed
     | CompileRegions

@@ -13,8 +13,9 @@ from vllm_conformance.gate.coverage import (
     revisions_run,
     shortfalls,
 )
-from vllm_conformance.gate.verdict import surprises
+from vllm_conformance.gate.verdict import ENDPOINT_ONLY, surprises
 from vllm_conformance.results.reader import Report
+from vllm_conformance.results.records import to_json
 from vllm_conformance.results.ruling import Answer, Ruling, Section
 
 
@@ -46,17 +47,20 @@ def rule(
         Section("Unexpected", unexpected, fails=True),
         *_against_baseline(baseline, reports),
         Section("Not proved", not_proved(reports), fails=False),
-        Section("Notes", _differing_releases(reports), fails=False),
+        Section("Notes", [*_differing_releases(reports), *_argument_notes(reports)], fails=False),
     ]
     sections = [section for section in sections if section.lines]
-    return Ruling(sections, _no_regression(sections, bool(baseline)), conformance(reports, bool(refused), scope))
+    return Ruling(
+        sections, _no_regression(sections, bool(baseline), reports), conformance(reports, bool(refused), scope)
+    )
 
 
-def _no_regression(sections: Sequence[Section], has_baseline: bool) -> Answer:
+def _no_regression(sections: Sequence[Section], has_baseline: bool, reports: Sequence[Report]) -> Answer:
+    scope = f"; this {ENDPOINT_ONLY}" if any(report.selection.get("endpoint") for report in reports) else ""
     if failed := [section.title for section in sections if section.fails]:
-        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}")
+        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}{scope}")
     compared = "nothing lost against the baseline" if has_baseline else "no baseline given"
-    return Answer(True, "No regression: holds", f"nothing unexpected, {compared}")
+    return Answer(True, "No regression: holds", f"nothing unexpected, {compared}{scope}")
 
 
 def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Section]:
@@ -81,3 +85,11 @@ def _differing_releases(reports: Sequence[Report]) -> list[str]:
         return []
     each = ", ".join(f"{name} {release}" for name, release in sorted(releases.items()))
     return [f"the backends ran different vLLM releases: {each}"]
+
+
+def _argument_notes(reports: Sequence[Report]) -> list[str]:
+    lines = [
+        f"engine arguments: {to_json(given)}" for report in reports if (given := report.selection.get("arguments"))
+    ]
+    lines += [note for report in reports for plan in report.of_type("plan") for note in plan.get("notes") or ()]
+    return list(dict.fromkeys(lines))

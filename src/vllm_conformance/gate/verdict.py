@@ -12,6 +12,7 @@ from vllm_conformance.results.text import counted, first_line, printable, some_o
 
 _PROVING = ("pass", "fail", "crash", "timeout")
 _MOST_CASES_LISTED = 200
+ENDPOINT_ONLY = "covers an endpoint only"
 NOTHING_PROVED = "nothing was proved: no case got an answer from an engine"
 
 

@@ -5,34 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_conformance.engine.environment import is_secret
+from vllm_conformance.engine.environment import shown
 from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.lab.spec import EngineSpec
 
-WITHHELD = "(withheld)"
 
-
-def boot_record(spec: EngineSpec, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None) -> dict[str, Any]:
+def boot_record(
+    spec: EngineSpec, driver: str, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None
+) -> dict[str, Any]:
     """`facts` is None for an engine that did not boot."""
     return {
         "type": "boot",
         "cell": spec.cell,
         "setup": spec.setup.name,
         "features": [feature.name for feature in spec.setup.features],
-        "driver": spec.driver.name,
+        "driver": driver,
         "task": task,
-        "arguments": shown("", arguments),
+        "arguments": shown("", {**arguments, **(spec.given.server if driver == "server" else {})}),
         "resolved": facts.resolved() if facts else None,
         "changes": facts.changes if facts else None,
     }
-
-
-def shown(name: str, value: object) -> Any:
-    """An argument as JSON, less anything that looks like a secret."""
-    if isinstance(value, Mapping) and not is_secret(name, ""):
-        return {str(key): shown(str(key), each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [shown(name, each) for each in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    return WITHHELD if is_secret(name, str(value)) else str(value)

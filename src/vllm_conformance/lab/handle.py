@@ -9,13 +9,17 @@ from typing import Any, TypeVar
 
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
-from vllm_conformance.core.errors import Crash, EngineFailure, Nonconformance, Timeout, Unsupported
+from vllm_conformance.core.errors import NO_INSIDE, Crash, EngineFailure, Nonconformance, Timeout, Unsupported
+from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
 from vllm_conformance.engine import protocol
+from vllm_conformance.engine.environment import WITHHELD, shown
 from vllm_conformance.engine.facts import Compiled, EngineFacts, ServedLayer, WrappingTrial
 from vllm_conformance.engine.stepwise import StepwiseDriver
+from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.running import Running
+from vllm_conformance.lab.server import Server
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
@@ -69,8 +73,27 @@ class Engine:
         return self.checkpoint.traits
 
     @property
+    def chosen(self) -> Mapping[str, Any]:
+        """The arguments of the user, the recipe and the backend's variant."""
+        return self._spec.chosen
+
+    @property
+    def length(self) -> int:
+        """The longest sequence to send: the engine's limit, unless that is an endpoint's own and beyond the profile."""
+        return (
+            min(self.facts.max_length, self._spec.length)
+            if "max_model_len" not in self.chosen
+            else self.facts.max_length
+        )
+
+    @property
+    def server(self) -> Server:
+        return Server(lambda: self._lab.driving(self._running()), self._spec.given)
+
+    @property
     def baseline(self) -> Engine:
         """The same model in the backend's eager mode. Asking it for something new stops this engine."""
+        self._require_inside()
         assert self.backend.baseline
         return Engine(self._lab, replace(self._spec, mode=self.backend.mode(self.backend.baseline)))
 
@@ -123,9 +146,15 @@ class Engine:
             raise Unsupported(f"Backend {self.backend.name} lacks {feature}: {reason}")
         if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[feature]:
             return
+        if self.chosen.get(f"enable_{feature.replace('-', '_')}") is False:
+            raise Unsupported(f"The engine's arguments turn {feature} off.")
         if designs := sorted(self.traits & OPTIONAL_FOR):
             raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
         raise Nonconformance(f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit.")
+
+    def require_warmup(self) -> None:
+        if self.mode.no_warmup:
+            raise Unsupported(f"Mode {self.mode.name} has no warmup: {self.mode.no_warmup}")
 
     def untouched(self) -> None:
         """Make sure that the engine has served nothing since its warmup."""
@@ -133,10 +162,25 @@ class Engine:
             self._lab.stop()
 
     def restarted(self, **engine_args: Any) -> Engine:
+        self._require_inside()
         self._lab.stop()
         again = Engine(self._lab, self._spec, engine_args)
         again.runs = self.runs
         return again
+
+    def arguments_in_force(self) -> tuple[set[str], dict[str, str], set[str]]:
+        """By dotted name: the arguments that were kept, what became of the others, and those that no process shows."""
+        binding = shown("", self._spec.binding_arguments(self.facts.asked, self.facts))
+        asked = {".".join(path): value for path, value in leaves(binding) if value != WITHHELD}
+        found = self._ask(protocol.CompareArguments(binding))
+        overridden = {
+            name: f"{name} was given as {asked[name]}, and the engine runs with {value}."
+            for each in found
+            for name, value in each.overridden.items()
+            if name in asked
+        }
+        kept = {name for each in found for name in each.kept} - overridden.keys()
+        return kept, overridden, asked.keys() - kept - overridden.keys()
 
     def compilations(self) -> list[Compiled]:
         """What has compiled on any rank since warmup, or since the last call."""
@@ -166,9 +210,14 @@ class Engine:
 
     def _ask(self, question: Question[Result]) -> Result:
         """Look inside the engine, which only the stepwise driver can."""
+        self._require_inside()
         with self._lab.driving(self._running()) as driver:
             assert isinstance(driver, StepwiseDriver)
             return driver.ask(question)
+
+    def _require_inside(self) -> None:
+        if self._spec.setup.served or isinstance(self._lab, EndpointLab):
+            raise Unsupported(NO_INSIDE)
 
     def _running(self) -> Running:
         running = self._lab.running(self._spec, self._setup_arguments)

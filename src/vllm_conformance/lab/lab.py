@@ -3,34 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import pickle
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance.backends import Backend
-from vllm_conformance.core.errors import Blocked, EngineFailure, SuiteError, Unsupported
+from vllm_conformance.backends import Backend, backend_for
+from vllm_conformance.core.errors import Blocked, EngineFailure, SuiteError, Unsupported, UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, graph_tag
-from vllm_conformance.engine.facts import EngineFacts, Stack
-from vllm_conformance.engine.protocol import Boot
+from vllm_conformance.engine.facts import EngineFacts, GivenArguments, Stack
+from vllm_conformance.engine.http.driver import ServerDriver
+from vllm_conformance.engine.protocol import Boot, SortArguments
+from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.boot_record import boot_record
+from vllm_conformance.lab.given import rounding_for, unfollowed
 from vllm_conformance.lab.host import Host, absence
 from vllm_conformance.lab.running import Running
-from vllm_conformance.lab.spec import MAX_LENGTH, EngineSpec
+from vllm_conformance.lab.sizes import MAX_LENGTH
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.process.progress import Progress
-from vllm_conformance.process.supervision import log_tail
+from vllm_conformance.process.supervision import Launcher, log_tail
 from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
 
+ARGUMENT_SERVICE = "vllm_conformance.engine.child.arguments:ArgumentService"
+# A server's log ends with its shutdown, long after the cause.
+ERROR_LINE = r"\w+(Error|Exception)\b|Fatal Python error"
 SetupArguments = Callable[[], Mapping[str, Any]]
 
 
@@ -51,7 +62,7 @@ class Lab:
         self.environment = base_environment(settings.workers)
         self._host = Host.open(self.environment)
         self._scratch = Path(tempfile.mkdtemp(dir=self._host.scratch))
-        self._references = ReferenceClient(
+        self.references = ReferenceClient(
             lambda: self._host.reference_process(self.environment),
             self.progress,
             settings.seed,
@@ -69,17 +80,48 @@ class Lab:
         with self.progress.during("import", "importing vLLM") as waiting:
             return self._host.stack(self.settings.boot_timeout, waiting)
 
+    def active_backend(self) -> Backend | None:
+        return backend_for(self.stack().platform_classes)
+
+    def absence(self, backend: Backend) -> str | None:
+        return absence(backend, self.stack())
+
+    def sort_arguments(self, arguments: Mapping[str, Any]) -> GivenArguments:
+        """Raises UsageError for an argument that the installed vLLM would refuse."""
+        backend = self.active_backend() if arguments else None
+        if not backend:  # Then every case says why there is none.
+            return GivenArguments()
+        log = self._scratch / "arguments.log"
+        reader = self._host.launcher_for(backend, {}).fork(ARGUMENT_SERVICE, self.environment, log)
+        try:
+            with self.progress.during("import", "reading the engine arguments") as waiting:
+                return reader.ask(SortArguments(dict(arguments)), self.settings.boot_timeout, waiting)
+        except (EngineFailure, SuiteError) as failure:
+            raise UsageError(f"vLLM could not read the engine arguments: {failure}\n{log_tail(log)}") from None
+        finally:
+            reader.end(gently=False)
+
     def require_present(self, spec: EngineSpec) -> None:
         if spec.model.recipe and not self._failed_boots:
-            self._references.begin(spec.model)
-        if reason := absence(spec.backend, self.stack()):
+            self.references.begin(self._model_of(spec))
+        if reason := self.absence(spec.backend):
             self._failed_boots[spec.name] = reason
             raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
 
     def reference(self, spec: EngineSpec, engine_length: Callable[[], int] = lambda: MAX_LENGTH) -> Reference:
         return Reference(
-            self._references, self._scores, self._scratch, spec.model, spec.dtype, spec.setup.reference, engine_length
+            self.references,
+            self._scores,
+            self._scratch,
+            self._model_of(spec),
+            spec.dtype,
+            spec.setup.reference or rounding_for(spec.stated),
+            engine_length,
+            partial(unfollowed, spec.stated, spec.model),
         )
+
+    def _model_of(self, spec: EngineSpec) -> Model:
+        return spec.served_model
 
     def facts(self, spec: EngineSpec, of_setup: SetupArguments) -> EngineFacts:
         if spec.name not in self._facts:
@@ -92,7 +134,7 @@ class Lab:
         if spec.name in self._failed_boots:
             raise Blocked(self._failed_boots[spec.name])
         checkpoint = self.reference(spec).checkpoint
-        _require_head_size(spec.backend, checkpoint.head_size)
+        _require_servable(spec, checkpoint)
         arguments = spec.arguments(checkpoint, of_setup(), self.settings.trust_remote_code)
         self.stop()
         self._running = running = self._start(spec, arguments)
@@ -103,7 +145,7 @@ class Lab:
         try:
             facts = running.driver.boot(boot)
         except (EngineFailure, SuiteError) as failure:
-            self._records.append(boot_record(spec, checkpoint.task, arguments, None))
+            self._records.append(boot_record(spec, running.driver.name, checkpoint.task, arguments, None))
             message = self._abandon(running, failure)
             if isinstance(failure, SuiteError):
                 raise SuiteError(message) from None
@@ -111,7 +153,7 @@ class Lab:
             raise Blocked(self._failed_boots[spec.name]) from None
         running.boot_seconds = time.monotonic() - began
         self._facts[spec.name] = replace(facts, asked=arguments)
-        self._records.append(boot_record(spec, checkpoint.task, arguments, facts))
+        self._records.append(boot_record(spec, running.driver.name, checkpoint.task, arguments, facts))
         return running
 
     def _start(self, spec: EngineSpec, arguments: Mapping[str, Any]) -> Running:
@@ -126,20 +168,33 @@ class Lab:
             )
             environment = defaults | self.environment | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
-            environment |= compile_caches(stack.build, vllm_root, self._scratch if self.settings.empty_caches else None)
+            empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
+            environment |= compile_caches(stack.build, vllm_root, empty_in)
             if spec.setup.keeps_compile_cache or self.settings.empty_caches:
                 environment["VC_REUSE_GRAPHS"] = "0"
             with self.progress.during("import", "trying the C++ compiler") as waiting:
-                self._host.probe_toolchain(environment["TORCHINDUCTOR_CACHE_DIR"], self.settings.boot_timeout, waiting)
+                if not spec.setup.served:
+                    cache = environment["TORCHINDUCTOR_CACHE_DIR"]
+                    self._host.probe_toolchain(cache, self.settings.boot_timeout, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
-                ranks = arguments.get("tensor_parallel_size", 1)
+                ranks = math.prod(arguments.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data"))
                 environment |= resources.enter_context(
                     devices.claim(backend, stack.device_count, ranks, environment, waiting)
                 )
-            launcher = self._host.launcher_for(backend, mode.env)
-            timeouts = (self.settings.boot_timeout, self.settings.step_timeout)
-            launch = Launch(spec.name, launcher, environment, own / "engine.log", self.progress, *timeouts)
-            return Running(spec, spec.driver(launch), resources.pop_all(), ranks)
+            log = own / "engine.log"
+            driver: Driver
+            if spec.setup.served:
+                launch = self._launch(spec, self._host.bare(), environment, log)
+                driver = ServerDriver(launch, stack.server_command, spec.given.server)
+            else:
+                driver = StepwiseDriver(
+                    self._launch(spec, self._host.launcher_for(backend, mode.env), environment, log)
+                )
+            return Running(spec, driver, resources.pop_all(), ranks)
+
+    def _launch(self, spec: EngineSpec, launcher: Launcher, environment: Mapping[str, str], log: Path) -> Launch:
+        timeouts = (self.settings.boot_timeout, self.settings.step_timeout)
+        return Launch(spec.name, launcher, environment, log, self.progress, *timeouts)
 
     @contextlib.contextmanager
     def driving(self, running: Running) -> Iterator[Driver]:
@@ -151,7 +206,9 @@ class Lab:
             raise type(failure)(self._abandon(running, failure)) from None
 
     def _abandon(self, running: Running, failure: Exception) -> str:
-        message = f"{failure}\nThe end of its log:\n{log_tail(running.driver.launch.log)}"
+        log = running.driver.launch.log
+        tail = log_tail(log, matching=ERROR_LINE if running.spec.setup.served else "")
+        message = f"{failure}\nThe end of its log:\n{tail}" if tail else str(failure)
         self.stop(gently=False)
         return message
 
@@ -176,13 +233,18 @@ class Lab:
     def close(self) -> None:
         with contextlib.suppress(SuiteError):
             self.stop(gently=False)
-        self._host.idle_reference = self._references.release() or self._host.idle_reference
+        self._host.idle_reference = self.references.release() or self._host.idle_reference
         self._scores.trim()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()
 
 
-def _require_head_size(backend: Backend, head_size: int | None) -> None:
+def _require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
+    backend, variant, head_size = spec.backend, spec.mode.variant, checkpoint.head_size
+    if variant and (traits := checkpoint.traits.intersection(variant.not_for)):
+        raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
+    if spec.setup.served and checkpoint.task != "generation":
+        raise Unsupported(f"The suite asks a server for text alone, and the model's task is {checkpoint.task}.")
     sizes = backend.limits.head_sizes
     if head_size and sizes and head_size not in sizes:
         raise Unsupported(f"Backend {backend.name} declares head sizes {sizes}; the model has {head_size}.")

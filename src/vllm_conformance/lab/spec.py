@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from vllm_conformance.backends import Backend, Mode
+from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.engine.driver import Driver
-from vllm_conformance.engine.stepwise import StepwiseDriver
+from vllm_conformance.engine.facts import EngineFacts, GivenArguments
+from vllm_conformance.lab import sizes
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Setup
 
-MAX_LENGTH = 640
-MAX_SEQUENCES = 72
-PREFILL_CHUNK = 192
-TINY_KV_CACHE_BYTES = 2**27
-REAL_KV_CACHE_BYTES = 2**31
+COMPILER_ARGUMENTS = (
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "optimization_level",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +31,9 @@ class EngineSpec:
     mode: Mode
     dtype: str
     setup: Setup = PLAIN
-    driver: type[Driver] = StepwiseDriver
+    # The user's arguments.
+    given: GivenArguments = field(default_factory=GivenArguments)
+    profile: str = "standard"
 
     @property
     def cell(self) -> str:
@@ -47,37 +52,66 @@ class EngineSpec:
         baseline = self.backend.baseline
         return self.backend.mode(baseline) if self.setup.uncompiled and baseline else self.mode
 
+    @cached_property
+    def chosen(self) -> dict[str, Any]:
+        """The arguments of the mode's variant, the recipe and the user. The user's never change a cell's mode."""
+        mode, asked = self.booted_mode, self.backend.mode_asked_by(self.given.engine)
+        of_user = without(without(self.given.engine, asked.engine_args if asked else {}), mode.engine_args)
+        of_model = self.model.recipe.engine if self.model.recipe else {}
+        return merged(mode.variant.engine_args if mode.variant else {}, of_model, of_user)
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        return merged(self.backend.engine_args, self.booted_mode.engine_args, self.chosen)
+
+    @property
+    def length(self) -> int:
+        """The longest sequence that the engine is meant to take, if the model can."""
+        stated = self.stated.get("max_model_len", 0)
+        return int(stated) if stated > 0 else sizes.length(self.chosen, self.profile if self.setup.large else None)
+
+    @property
+    def served_model(self) -> Model:
+        overrides = self.stated.get("hf_overrides")
+        model = replace(self.model, overrides=overrides if isinstance(overrides, Mapping) else {})
+        if not model.recipe:
+            return model
+        return replace(
+            model, length=self.length if self.length > sizes.MAX_LENGTH else 0, reads_text=self.setup.reads_text
+        )
+
     def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
-        arguments = {
+        length = min(self.length, checkpoint.max_length or self.length)
+        tiny = bool(self.model.recipe)
+        own = {
             # Some plugins choose their implementation by the hub id.
-            "model": checkpoint.path if self.model.recipe else self.model.selector,
+            "model": checkpoint.path if tiny else self.model.selector,
             "dtype": self.dtype,
             "seed": 0,
-            "max_model_len": min(MAX_LENGTH, checkpoint.max_length or MAX_LENGTH),
-            "max_num_seqs": MAX_SEQUENCES,
-            "max_num_batched_tokens": PREFILL_CHUNK,
+            **sizes.arguments(self.stated, length, self.setup.large),
             "enable_chunked_prefill": True,
             "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
             "block_size": self.backend.limits.block_size,
-            "kv_cache_memory_bytes": TINY_KV_CACHE_BYTES if self.model.recipe else REAL_KV_CACHE_BYTES,
             "disable_log_stats": False,
             "trust_remote_code": trust_remote_code,
         }
-        of_model = self.model.recipe.engine if self.model.recipe else {}
-        for overlay in (self.backend.engine_args, self.booted_mode.engine_args, of_model, of_setup):
-            arguments = _merged(arguments, overlay)
-        return arguments
+        if not self.given.engine.keys() & sizes.CACHE_SIZES:
+            rows = (own | self.stated)["max_num_seqs"]
+            own["kv_cache_memory_bytes"] = sizes.cache_bytes(checkpoint, tiny, self.dtype, length, rows)
+        return merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)
+
+    def binding_arguments(self, asked: Mapping[str, Any], facts: EngineFacts) -> dict[str, Any]:
+        """Those of the arguments that the engine must keep as they are."""
+        own = ["max_model_len", "max_num_seqs"]
+        own += ["max_num_batched_tokens"] if facts.prefill_chunk else []
+        binding = {name: asked[name] for name in own} | self.chosen
+        if self.mode.base_name != self.backend.default_mode and not self.backend.mode_asked_by(self.given.engine):
+            # They were written for the default mode, and vLLM rightly drops them in another.
+            return without(binding, dict.fromkeys(COMPILER_ARGUMENTS))
+        return binding
 
     def regional_warmup(self) -> list[list[Request]]:
         """Dynamo specialises on size 1 and on nothing else: so one token a step, and several."""
         if self.booted_mode.regional != "suite":
             return []
         return [[Request((3, 4, 5, 6, 7), 3), Request((8, 9), 3)], [Request((3,), 3)]]
-
-
-def _merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested tables merge, and None removes an argument."""
-    merged = dict(base)
-    for key, value in overlay.items():
-        merged[key] = _merged(merged.get(key) or {}, value) if isinstance(value, Mapping) else value
-    return {key: value for key, value in merged.items() if value is not None}

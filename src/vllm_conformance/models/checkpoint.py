@@ -21,3 +21,5 @@ class Checkpoint:
     task: str = "generation"
     # The length past which LongRoPE takes its long table; None for any other kind of position.
     rope_switch: int | None = None
+    # Keys and values over all layers, as an estimate for sizing the cache.
+    cache_values_per_token: int = 0

@@ -10,8 +10,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from vllm_conformance.core.cases import FOCUSED_FAMILIES
 from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.spelling import require_known
 
 FORMAT = 1
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
@@ -41,6 +43,13 @@ class Model:
     recipe: Recipe | None = field(default=None, compare=False)
     core: bool = False
     lacks: tuple[str, ...] = ()
+    meant_for: tuple[str, ...] = ()
+
+    # An engine may need a tiny model to take this many tokens, or to have a tokenizer for real text.
+    length: int = 0
+    reads_text: bool = False
+    # Changes to its configuration that the engine is asked to make, and so the reference too.
+    overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 class RecipeFile(msgspec.Struct):
@@ -49,6 +58,7 @@ class RecipeFile(msgspec.Struct):
     covers: _Text = ""
     core: Annotated[bool, msgspec.Meta(description="of type bool, true or false")] = False
     lacks: Annotated[list[str], msgspec.Meta(description='of type list, such as ["lora"]')] = []
+    meant_for: Annotated[list[str], msgspec.Meta(description='of type list, such as ["context"]')] = []
     config: _Table = {}
     engine: _Table = {}
     sensitive_to: _Table = {}
@@ -74,7 +84,7 @@ def read_recipe(path: Path) -> Model:
         engine=file.engine,
         sensitive_to=file.sensitive_to,
     )
-    return Model(label(path.stem), str(path), recipe, file.core, tuple(file.lacks))
+    return Model(label(path.stem), str(path), recipe, file.core, tuple(file.lacks), tuple(file.meant_for))
 
 
 def _recipe_file(text: str) -> RecipeFile:
@@ -87,4 +97,6 @@ def _recipe_file(text: str) -> RecipeFile:
     file.lacks = [feature.strip().lower() for feature in file.lacks]
     if not set(file.lacks) <= set(LACKABLE):
         raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
+    file.meant_for = [family.strip().lower() for family in file.meant_for]
+    require_known("family", file.meant_for, FOCUSED_FAMILIES)
     return file

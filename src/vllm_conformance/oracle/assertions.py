@@ -73,9 +73,7 @@ def _measures(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> list[M
     typical, worst = max(float(rms(noise)), 1e-12), max(float(noise.max()), 1e-12)
 
     def position_of(completion: Completion, row_errors: Floats) -> str:
-        index = int(row_errors.argmax())
-        position = index + (1 if phase == "prompt" else len(completion.request.prompt))
-        return f"at token {position} of {completion}"
+        return f"at token {_first_position(completion, phase) + int(row_errors.argmax())} of {completion}"
 
     def of_rms(name: str, error: Floats, where: str, scale: float, limit: float) -> Measure:
         return Measure(name, f"RMS error {error:.3g} {where}", float(error), scale, limit)
@@ -94,6 +92,26 @@ def _measures(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> list[M
     return [*measures, of_rms("position", errors.max(), position_of(completion, row.engine), worst, POSITION_LIMIT)]
 
 
+def onset(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> str | None:
+    """The earliest position from which a request's error adds up to more than one position may have."""
+    noise = np.concatenate([row.noise for _, row in rows])
+    usual, evidence_needed = AVERAGE_LIMIT * float(rms(noise)), (POSITION_LIMIT * float(noise.max())) ** 2
+    starts = []
+    for completion, row in rows:
+        # A cumulative sum that falls while the error is honest: it is lowest where the error begins.
+        total = np.concatenate([[0], np.cumsum(np.square(row.engine, dtype=np.float64) - usual**2)])
+        if len(risen := np.flatnonzero(total - np.minimum.accumulate(total) > evidence_needed - usual**2)):
+            starts.append((_first_position(completion, phase) + int(total[: risen[0] + 1].argmin()), completion))
+    if not starts:
+        return None
+    position, completion = min(starts, key=lambda start: start[0])
+    return f"The error starts at token {position}, in {completion}."
+
+
+def _first_position(completion: Completion, phase: Phase) -> int:
+    return 1 if phase == "prompt" else len(completion.request.prompt)
+
+
 def within_bound(rows: Sequence[tuple[Completion, Errors]], phase: Phase) -> bool:
     return all(measure.holds for measure in _measures(rows, phase))
 
@@ -107,6 +125,8 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
         evidence.measure(f"{name} error / limit", error / scale / limit)
         if not measure.holds:
             lines.append(f"{found}: {error / scale:.1f} times {yardstick}; the limit is {scale * limit:.3g}.")
+    if lines and (start := onset(rows, phase)):
+        lines.append(start)
     evidence.measure("RMS error", float(rms(errors)))
     evidence.plot(
         f"{phase} position, request after request",
@@ -127,6 +147,26 @@ def assert_logprobs_match(audit: Audit, phase: Phase) -> None:
         f"The engine is wrong in the {phase}.",
         *lines,
     )
+
+
+def assert_right_at_each_length(audit: Audit) -> None:
+    """A long prompt's right positions would water down the wrong ones, so each doubling is judged by itself too."""
+    assert_logprobs_match(audit, "prompt")
+    for completion, errors in errors_in(audit, "prompt"):
+        positions = np.arange(1, len(errors.engine) + 1)
+        for low in (2**power for power in range(8, int(positions[-1]).bit_length())):
+            band = (low <= positions) & (positions < 2 * low)
+            if band.sum() * errors.counts.min() < AVERAGE_VALUES or band.sum() < AVERAGE_POSITIONS:
+                continue
+            error, scale = float(rms(errors.engine[band])), float(max(rms(errors.noise[band]), rms(errors.noise)))
+            evidence.measure("average error / limit", error / scale / AVERAGE_LIMIT)
+            require(
+                error <= scale * AVERAGE_LIMIT,
+                "The engine's logprobs differ from the reference.",
+                f"The engine is wrong in the prompt. RMS error {error:.3g} over {band.sum()} positions: "
+                f"{error / scale:.1f} times Transformers' own error in this dtype.",
+                f"The error starts between token {low} and token {2 * low}, in {completion}.",
+            )
 
 
 def assert_tokens_allowed(audit: Audit) -> None:

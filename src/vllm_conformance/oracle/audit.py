@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_conformance.core.errors import SuiteError
-from vllm_conformance.core.traffic import Completion, Floats, Ints, Logprobs
+from vllm_conformance.core.traffic import MASKED, Completion, Floats, Ints, Logprobs
 from vllm_conformance.oracle import distribution
+from vllm_conformance.oracle.grammar import Masks
 from vllm_conformance.oracle.processing import Mistake, process
 from vllm_conformance.oracle.support import Intervals, ruled_out
 from vllm_conformance.reference.protocol import Score, Scores
@@ -57,6 +58,18 @@ class Audited:
     # The mistakes that would have chosen a token which this audit rules out.
     exposes: frozenset[Mistake]
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether each token, by the engine's own logprobs, leads by more than rounding could take away."""
+        logprobs = self.completion.logprobs
+        if not logprobs or not self.completion.request.logprobs or self.completion.request.logprobs < 2:
+            return False
+        best, second = _ranked(logprobs, 2).values.T
+        return bool((best - second > 2 * DOUBT * self.noise).all())
+
+    def without_prompt(self) -> Audited:
+        return replace(self, prompt=None)
+
 
 def log_softmax(logits: Floats) -> Floats:
     shifted = logits - logits.max(axis=1, keepdims=True)
@@ -64,13 +77,20 @@ def log_softmax(logits: Floats) -> Floats:
     return logprobs
 
 
-def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistakes: Collection[Mistake]) -> Audited:
+def audit_one(
+    completion: Completion,
+    scores: Scores,
+    eos: Sequence[int],
+    mistakes: Collection[Mistake],
+    masks: Masks | None = None,
+) -> Audited:
     request, tokens = completion.request, np.array(completion.tokens)
     _require_finite(completion, scores)
     prompt = decode = None
     if completion.prompt_logprobs and scores.prompt:
         prompt = _errors(completion.prompt_logprobs, scores.prompt)
-    raw, noise, offset_doubt = _raw_logits(completion, scores.output)
+    # Under a constraint, the likeliest tokens that the engine reports are those of its own mask.
+    raw, noise, offset_doubt = _raw_logits(replace(completion, logprobs=None) if masks else completion, scores.output)
     if completion.logprobs:
         decode = _decode_errors(completion, completion.logprobs, scores.output)
 
@@ -84,6 +104,9 @@ def audit_one(completion: Completion, scores: Scores, eos: Sequence[int], mistak
         processed(raw.middle),
         np.maximum.reduce([processed(raw.high + offset) - offset for offset in offsets]),
     )
+    if masks:
+        parts = ((masks.sure, logits.low), (masks.possible, logits.middle), (masks.possible, logits.high))
+        logits = Intervals(*(np.where(mask, part, -np.inf) for mask, part in parts))
     wrong = (
         _wrong_choice(logits, int(at), int(tokens[at])) for at in np.flatnonzero(ruled_out(logits, request, tokens))
     )
@@ -107,7 +130,7 @@ def _require_finite(completion: Completion, scores: Scores) -> None:
 
 def _wrong_choice(logits: Intervals, position: int, token: int) -> WrongChoice:
     low, middle, high = logits.low[position], logits.middle[position], logits.high[position]
-    best = int(middle.argmax())
+    best = int(np.where(np.isfinite(low), middle, -np.inf).argmax())
     doubt = middle[best] - low[best] + (high[token] - middle[token] if np.isfinite(middle[token]) else 0)
     return WrongChoice(position, best, float(middle[best] - middle[token]), float(doubt))
 
@@ -139,15 +162,24 @@ def _errors(reported: Logprobs, score: Score) -> Errors:
 
 def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
     exact, rounded = log_softmax(logits.exact), log_softmax(logits.rounded)
+    if completion.request.structured_outputs:
+        reported = _unmasked(reported, exact)
     ids = scored_ids(reported)
     errors = _errors(reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded))))
     count = completion.request.logprobs
-    if not count or completion.request.logprob_token_ids:
+    if not count or completion.request.logprob_token_ids or completion.request.structured_outputs:
         return errors
     # A token that belongs among the top ones but was left out is an error of at least its lead.
     np.put_along_axis(exact, ids[:, : reported.ids.shape[1]], -np.inf, axis=1)
     lead = (exact.max(axis=1) - _ranked(reported, count).values[:, -1]).clip(0)
     return replace(errors, engine=np.hypot(errors.engine, lead / np.sqrt(count)))
+
+
+def _unmasked(reported: Logprobs, exact: Floats) -> Logprobs:
+    """vLLM masks the logits before it takes their logprobs. That keeps the allowed tokens' differences, and no more."""
+    ids = np.where(reported.values > MASKED, reported.ids, -1)
+    gaps = np.take_along_axis(exact, ids, axis=1) - reported.values
+    return Logprobs(ids, reported.values + np.mean(gaps, axis=1, keepdims=True, where=ids >= 0))
 
 
 def _ranked(reported: Logprobs, count: int) -> Logprobs:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
 from vllm_conformance.core.traffic import Run
+from vllm_conformance.engine.facts import Compiled
 from vllm_conformance.oracle.assertions import require
 
 # An engine that schedules ahead computes nothing in its last steps.
@@ -64,3 +65,14 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
         f"The engine is wrong: {len(lapses)} of {watched} steps did not run in {mode.name}.",
         *lapses[:2],
     )
+
+
+def compiled_names(compiled: Sequence[Compiled]) -> str:
+    """Functions and kernels by name, the rest by compiler. Inductor goes without saying beside Dynamo.
+
+    One line, so that a known failure that quotes it cannot hide a second function.
+    """
+    compilers = {each.compiler for each in compiled}
+    by_name = {"dynamo", "triton"}
+    names = {each.what.function.partition(" (")[0] for each in compiled if each.compiler in by_name}
+    return ", ".join(sorted(names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())))

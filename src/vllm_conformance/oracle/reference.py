@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.traffic import Adapter, Completion, Floats, Run
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.oracle.assertions import require
-from vllm_conformance.oracle.audit import Audited, audit_one, scored_ids
+from vllm_conformance.oracle.audit import Audited, audit_one, log_softmax, scored_ids
+from vllm_conformance.oracle.grammar import Masks, allowed
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.reference.client import ReferenceClient
@@ -22,6 +27,7 @@ from vllm_conformance.reference.protocol import (
     RoundKeysAndValues,
     ScorePassages,
     Scores,
+    Tokenize,
     WriteAdapter,
     WriteDraft,
 )
@@ -41,24 +47,41 @@ class Reference:
     _rounding: RoundKeysAndValues | None
     # Asked only where it matters, as it may boot the engine.
     _engine_length: Callable[[], int]
+    # Names an argument of the engine's that changes the arithmetic in a way that the reference cannot repeat.
+    _unfollowed: Callable[[Checkpoint], str | None] = lambda checkpoint: None
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self._client.checkpoint(self._model)
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._client.vocabulary(self._model)
+
+    def tokenize(self, prompt: str | list[dict[str, str]]) -> tuple[int, ...]:
+        """A text, or a conversation through the chat template."""
+        if not (isinstance(prompt, str) or self.vocabulary.has_chat_template):
+            raise Unsupported("The model has no chat template.")
+        return self._client.ask(self._model, Tokenize(prompt))
+
     def audit(self, run: Run, mistakes: Collection[Mistake] = (), fp8_kv_cache: bool = False) -> list[Audited]:
         """Score the engine's own tokens. Short, empty or non-finite output fails here."""
-        checkpoint = self.checkpoint
+        checkpoint, conditions = self.checkpoint, self._conditions(fp8_kv_cache)
         for completion in run.completions:
             fault = malformation(completion, checkpoint.vocabulary, checkpoint.eos)
             require(not fault, "The engine's output is malformed.", f"The engine is wrong: {completion} {fault}.")
 
-        conditions = self._conditions(fp8_kv_cache)
+        def masks(completion: Completion) -> Masks | None:
+            return (
+                allowed(completion, self.vocabulary, checkpoint.eos) if completion.request.structured_outputs else None
+            )
 
         def judge() -> list[dict[str, Any]]:
             scores = self._scores([_passage(completion) for completion in run.completions], conditions)
             pairs = zip(run.completions, scores, strict=True)
-            entries = (audit_one(completion, score, checkpoint.eos, mistakes) for completion, score in pairs)
+            entries = (
+                audit_one(completion, score, checkpoint.eos, mistakes, masks(completion)) for completion, score in pairs
+            )
             # The engine's output is not kept: it is in the key, so it must come again bit for bit.
             return [{name: part for name, part in vars(entry).items() if name != "completion"} for entry in entries]
 
@@ -71,7 +94,16 @@ class Reference:
         inputs = ("next", prompts, self._conditions())
         return self._cached(inputs, lambda: [score.output.exact[0] for score in self._scores(passages)])
 
+    def next_logprobs(self, prompts: Sequence[tuple[int, ...]]) -> tuple[Floats, Floats]:
+        """A row a prompt: in fp32, and as the cell's dtype would honestly give them."""
+        scores = [score.output for score in self._scores([Passage(prompt, (0,)) for prompt in prompts])]
+        return log_softmax(np.vstack([each.exact for each in scores])), log_softmax(
+            np.vstack([each.rounded for each in scores])
+        )
+
     def _conditions(self, fp8_kv_cache: bool = False) -> Conditions:
+        if argument := self._unfollowed(self.checkpoint):
+            raise Unsupported(f"The host reference cannot follow the engine argument {argument}.")
         switch = self.checkpoint.rope_switch
         rounding = RoundKeysAndValues("e4m3") if fp8_kv_cache else self._rounding
         return Conditions(self._dtype, rounding, long_rope=switch is not None and self._engine_length() > switch)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_conformance.core.traffic import Completion, Logprobs
+from vllm_conformance.core.traffic import MASKED, REFUSED, Completion, Logprobs
 
 
 def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) -> str | None:
     request, tokens = completion.request, completion.tokens
     if not tokens:
-        return "has no tokens"
+        return "was refused" if completion.finish_reason == REFUSED else "has no tokens"
     if not all(0 <= token < vocabulary for token in tokens):
         return f"has a token outside the vocabulary of {vocabulary}: {tokens}"
     length, reason = ending(completion, eos)
@@ -23,7 +23,11 @@ def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) ->
         return f"ended by {completion.finish_reason!r} after {len(tokens)} tokens, not by {reason!r} after {length}"
 
     count = len(request.logprob_token_ids) or request.logprobs
-    fault = _logprobs_fault("output", completion.logprobs, len(tokens), count, vocabulary)
+    logprobs = completion.logprobs
+    if request.structured_outputs and logprobs:  # Any but the token that was chosen may be masked.
+        masked = np.isneginf(logprobs.values) & (np.arange(logprobs.ids.shape[1]) > 0)
+        logprobs = Logprobs(logprobs.ids, np.where(masked, MASKED, logprobs.values))
+    fault = _logprobs_fault("output", logprobs, len(tokens), count, vocabulary)
     if not fault and request.logprob_token_ids and completion.logprobs:
         missing = [token for token in request.logprob_token_ids if not (completion.logprobs.ids == token).any(1).all()]
         fault = f"lacks the logprobs of tokens {missing}" if missing else None

@@ -27,7 +27,7 @@ def ruled_out(logits: Intervals, request: Request, tokens: Ints) -> Mask:
     """For each position, whether no logits within the intervals allow its token."""
     own = np.take_along_axis(logits.high, tokens[:, None], axis=1)
     if request.temperature == 0:
-        losing: Mask = own[:, 0] < logits.low.max(axis=1)
+        losing: Mask = (own[:, 0] < logits.low.max(axis=1)) | np.isneginf(own[:, 0])
         return losing
     sure, possible = _before_top_p(logits, request)
     outside: Mask = ~np.take_along_axis(possible, tokens[:, None], axis=1)[:, 0]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.facts import EngineFacts
-from vllm_conformance.planning.features import Arguments, Feature, PlainEngine
+from vllm_conformance.planning.features import Arguments, Feature, PlainEngine, Setup
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 
 DRAFTED_TOKENS = 3
@@ -96,3 +97,23 @@ DRAFT_MODEL = Feature(
     needs=("draft-model",),
     shows_in=_drafted,
 )
+
+
+def _scarce_cache(plain: PlainEngine) -> Arguments:
+    """More blocks than a byte can count, and few enough to fill."""
+    return {"max_model_len": 2048, "num_gpu_blocks_override": max(300, 2**15 // plain.facts.block_size)}
+
+
+SCARCE_CACHE = replace(FEW_BLOCKS, name="scarce-cache", engine_args=_scarce_cache)
+
+
+def _grammar_engine(name: str) -> Feature:
+    arguments = {"structured_outputs_config": {"backend": name}}
+    return Feature(name, arguments, took_effect=lambda facts: facts.grammar_engine == name)
+
+
+XGRAMMAR = _grammar_engine("xgrammar")
+GUIDANCE = _grammar_engine("guidance")
+
+# Set-ups that checks of more than one family share.
+SERVER = Setup("server", served=True, reads_text=True)

@@ -120,5 +120,5 @@ def _read(path: Path, namespace: Mapping[str, Any]) -> CheckFile:
         requirements += declared_by(check)
     for each in requirements:
         if not re.fullmatch(REQUIREMENT_ID, each.id):
-            raise ValueError(f"{each.id!r} is not FAMILY.NAME in lower-case letters, digits, hyphens and underscores")
+            raise ValueError(f"{each.id!r} is not FAMILY.NAME in letters, digits, hyphens and underscores")
     return CheckFile(path, (namespace.get("__doc__") or "").strip(), tuple(requirements))

@@ -17,6 +17,11 @@ from vllm_conformance.reference.protocol import RoundKeysAndValues
 Arguments = Mapping[str, Any]
 
 
+def ignored_option(name: str) -> str:
+    """The headline of a failure of this kind."""
+    return f"The engine accepted an option and ignored it: {name}."
+
+
 class PlainEngine(Protocol):
     """The cell's engine without any feature. It boots only if it is asked for its facts."""
 
@@ -42,7 +47,7 @@ class Feature:
         require_known("capability", self.needs, CAPABILITIES)
 
     def ignored(self, *details: str) -> Nonconformance:
-        return Nonconformance("\n".join([f"The engine accepted an option and ignored it: {self.name}.", *details]))
+        return Nonconformance("\n".join([ignored_option(self.name), *details]))
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,14 @@ class Setup:
     # Start from the compile cache that the set-up's last boot left.
     keeps_compile_cache: bool = False
     features: tuple[Feature, ...] = ()
+    # Boot `vllm serve` and ask it over HTTP, in place of stepping an engine by hand.
+    served: bool = False
+    # Give a tiny model a byte-level tokenizer and a chat template.
+    reads_text: bool = False
+    # Make room for the profile's longest context and largest batch.
+    large: bool = False
+    # The engine has served nothing, and its compilers' caches are empty.
+    cold: bool = False
 
     def __post_init__(self) -> None:
         require_known("capability", self.needs, CAPABILITIES)
@@ -74,6 +87,13 @@ class Setup:
     @property
     def all_needs(self) -> tuple[Capability, ...]:
         return (*self.needs, *(need for feature in self.features for need in feature.needs))
+
+    @property
+    def suits_an_endpoint(self) -> bool:
+        """A running server cannot be given other arguments."""
+        return self == Setup(
+            self.name, served=self.served, reads_text=self.reads_text, large=self.large, cold=self.cold
+        ) and (self.engine_args is PLAIN.engine_args)
 
     @property
     def reference(self) -> RoundKeysAndValues | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_conformance.backends import Backend, Mode, known_backends
-from vllm_conformance.core.cases import CORE_FAMILIES, FEATURE_FAMILIES, OPTIONAL, CaseId
+from vllm_conformance.core.cases import CORE_FAMILIES, FEATURE_FAMILIES, FOCUSED_FAMILIES, OPTIONAL, CaseId
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.catalogue import built_in_models, hub_model
 from vllm_conformance.models.recipes import Model
@@ -21,6 +21,8 @@ from vllm_conformance.planning.selection import Selection
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # What a recipe's `lacks` calls these capabilities.
 LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", "draft-model": "speculation"}
+# The families that a variant of a backend can break, with another attention kernel for one.
+VARIANT_FAMILIES = ("parity", "batch", "recompile", "mode", "scheduling", "context")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,9 @@ class Case:
             words += ["--profile", "release"]
         if selection.seed:
             words += ["--seed", str(selection.seed)]
-        return shlex.join([*words, *more])
+        if selection.endpoint:
+            words += ["--endpoint", selection.endpoint]
+        return shlex.join([*words, *selection.argument_options, *more])
 
 
 def plan(selection: Selection) -> list[Case]:
@@ -86,12 +90,16 @@ def default_models(backend: Backend) -> list[Model]:
 def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     models = selection.models or default_models(backend)[: 1 if selection.profile == "smoke" else None]
     dtypes = selection.dtypes or backend.dtypes[: None if selection.profile == "release" else 1]
-    modes = sorted(backend.modes, key=lambda mode: mode.name != backend.baseline)
+    modes = sorted(backend.all_modes, key=lambda mode: mode.name != backend.baseline)
+    if not selection.modes and (asked := backend.mode_asked_by(selection.arguments)):
+        selection = replace(selection, modes=(asked.name,))
     requirements = _requirements(selection)
     first_model = default_models(backend)[0]
     for model in models:
         refused = "float16" if model.recipe and model.recipe.model_type in NO_FLOAT16 else None
-        for dtype in (dtype for dtype in dtypes if dtype in backend.dtypes and dtype != refused):
+        for dtype in (
+            dtype for dtype in dtypes if (dtype in backend.dtypes or selection.endpoint) and dtype != refused
+        ):
             for mode in modes:
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:
@@ -105,16 +113,20 @@ def _requirements(selection: Selection) -> list[Requirement]:
             return requirement.id in selection.extras
         if selection.checks:
             return not {requirement.id, requirement.family}.isdisjoint(selection.checks)
-        return selection.profile != "smoke" or not _tests_a_feature(requirement)
+        return selection.profile != "smoke" or requirement.smoke or not _tests_a_feature(requirement)
 
     chosen = filter(wanted, all_requirements().values())
+    if selection.endpoint:  # One server takes them all, and it is cold only once.
+        return sorted(chosen, key=lambda each: (not each.setup.cold, each.stage))
     return sorted(chosen, key=lambda each: (each.setup != PLAIN, each.setup.name, each.stage))
 
 
 def _tests_a_feature(requirement: Requirement) -> bool:
     """Such a requirement runs on fewer models. An added family's does if it costs a boot."""
     family = requirement.family
-    return family in FEATURE_FAMILIES or (family not in CORE_FAMILIES and requirement.setup != PLAIN)
+    return family in (*FEATURE_FAMILIES, *FOCUSED_FAMILIES) or (
+        family not in CORE_FAMILIES and requirement.setup != PLAIN
+    )
 
 
 def _selected(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
@@ -126,7 +138,15 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
         return False
     if selection.modes and mode.name not in selection.modes:
         return False
-    if selection.profile == "release":
+    if requirement.setup.served and mode.regional == "suite" and not selection.endpoint:
+        return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
+    if selection.endpoint:
+        return True
+    if mode.variant and not _covers_variant(selection, requirement, first_model):
+        return False
+    if requirement.family in FOCUSED_FAMILIES:
+        return _focused(selection, scope, requirement, first_model)
+    if selection.profile == "release" or mode.variant:
         return True
 
     core = model.core or first_model or bool(selection.models)
@@ -138,3 +158,23 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
         asked_for = first_model or bool(selection.models and selection.checks)
         return asked_for and (main_mode or requirement.setup == PLAIN)
     return core or not (requirement.costly or (mode.name == "stock" and not main_mode))
+
+
+def _covers_variant(selection: Selection, requirement: Requirement, first_model: bool) -> bool:
+    if selection.modes:
+        return True
+    if selection.profile == "smoke" or requirement.family not in VARIANT_FAMILIES:
+        return False
+    return selection.profile == "release" or first_model or bool(selection.models)
+
+
+def _focused(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
+    backend, model, mode = scope.backend, scope.model, scope.mode
+    own = built_in_models().get(model.name) != model
+    named = model in selection.models and (selection.checks or selection.profile == "smoke")
+    if not (requirement.family in model.meant_for or own or named):
+        return False
+    if selection.profile == "release" or selection.modes or mode.base_name == backend.default_mode:
+        return True
+    # A server's boot is costly, and so is a long context on every model.
+    return mode.name == backend.baseline and not requirement.setup.served and (first_model or bool(selection.models))

@@ -27,6 +27,7 @@ class Stage(IntEnum):
     UNTOUCHED_ENGINE = 0
     ANY = 1
     NEEDS_BASELINE = 2
+    MAY_END_ENGINE = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Requirement:
     where: Callable[[Scope], bool]
     # Outside `release`, only for the core models.
     costly: bool
+    # It needs an engine's steps or probes, which a server does not show.
+    inside: bool = False
+    # A check of a focused family that the smoke profile holds.
+    smoke: bool = False
 
     @property
     def family(self) -> str:
@@ -63,11 +68,13 @@ def requirement(
     needs: Sequence[Capability] = (),
     where: Callable[[Scope], bool] = lambda scope: True,
     costly: bool = False,
+    inside: bool = False,
+    smoke: Sequence[str] | bool = False,
 ) -> Callable[[Check], Check]:
     """Declare a check. Its file names its family, and its docstring is its specification.
 
     Each of `variants` is a requirement of its own, NAME-VARIANT, which the check gets as `variant`.
-    `setup` may give each variant its own.
+    `setup` may give each variant its own, and `smoke` may name some of them.
     """
     require_known("capability", needs, CAPABILITIES)
 
@@ -80,7 +87,9 @@ def requirement(
         for variant in variants or [""]:
             own = _as_setup(setup[variant] if isinstance(setup, Mapping) else setup)
             id = f"{family}.{name}-{variant}".removesuffix("-")
-            declared.append(Requirement(id, text, variant, own, stage, (*needs, *own.all_needs), where, costly))
+            in_smoke = smoke if isinstance(smoke, bool) else variant in smoke
+            all_needs = (*needs, *own.all_needs)
+            declared.append(Requirement(id, text, variant, own, stage, all_needs, where, costly, inside, in_smoke))
         check.requirements = declared  # type: ignore[attr-defined]
         return check
 

@@ -19,6 +19,7 @@ class Revision(msgspec.Struct, forbid_unknown_fields=True):
 
     models: frozenset[str] = frozenset()
     requirements: frozenset[str] = frozenset()
+    variants: frozenset[str] = frozenset()
 
 
 @cache
@@ -42,4 +43,11 @@ def required_cases(backend: str, profile: str, revision: int) -> list[str]:
     requirements = {name for each in included for name in each.requirements}
     later_models = built_in_models().keys() - {name for each in included for name in each.models}
     ids = map(CaseId.parse, whole_profile(backend, profile))
-    return [str(id) for id in ids if id.requirement in requirements and id.model not in later_models]
+    later_variants = {name for each in revisions()[revision:] for name in each.variants}
+    return [
+        str(id)
+        for id in ids
+        if id.requirement in requirements
+        and id.model not in later_models
+        and id.mode.partition("+")[2] not in later_variants
+    ]

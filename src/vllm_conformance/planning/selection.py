@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.backends.declaration import DTYPES
 from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.engine.environment import shown
+from vllm_conformance.engine.http.address import server_url
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements, families
+from vllm_conformance.planning.engine_arguments import read_engine_arguments
 
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -38,43 +41,90 @@ class Selection:
     seed: int = 0
     # Requirements that gate nothing, and run only when their option is given.
     extras: tuple[str, ...] = ()
+    # The user's engine arguments, and the options that gave them.
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    argument_options: tuple[str, ...] = ()
+    endpoint: str | None = None
 
     def record(self) -> dict[str, Any]:
         """What the shards of one run have in common."""
         lists = {"backends": self.backends, "modes": self.modes, "dtypes": self.dtypes, "checks": self.checks}
         lists["models"] = tuple(model.name for model in self.models)
-        return {"profile": self.profile, "seed": self.seed} | {key: sorted(value) for key, value in lists.items()}
+        record = {"profile": self.profile, "seed": self.seed} | {key: sorted(value) for key, value in lists.items()}
+        rare = {"arguments": shown("", self.arguments), "endpoint": self.endpoint}
+        return record | {key: value for key, value in rare.items() if value}
 
 
 def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
     """`options` holds each selector under its name; `marked` adds the backends that `-m` names."""
     known = known_backends()
     backends = _valid("backend", [*options["backend"], *marked], known)
+    endpoint = options.get("endpoint")
     among = [known[name] for name in backends or known]
-    modes = dict.fromkeys(mode.name for backend in among for mode in backend.modes)
+    modes = dict.fromkeys(mode.name for backend in among for mode in backend.all_modes)
     dtypes = [dtype for dtype in DTYPES if any(dtype in backend.dtypes for backend in among)]
+    file, assignments = options.get("engine-config"), options.get("engine-arg", ())
+    arguments = read_engine_arguments(file, assignments)
     if options["seed"] < 0:
         raise UsageError("the seed must be 0 or more")
     extras = (name for name in ("explore", "replay") if options.get(name))
-    return Selection(
+    selection = Selection(
         profile=_valid("profile", [options["profile"]], PROFILES)[0],
         backends=backends,
         models=_models(options["model"]),
         modes=_valid("mode", options["mode"], modes),
-        dtypes=_valid("dtype", [DTYPE_ALIASES.get(name.lower(), name) for name in options["dtype"]], dtypes),
+        dtypes=_dtypes(options["dtype"], str(arguments.pop("dtype", "auto")), dtypes),
         checks=tuple(dict.fromkeys(map(_check, options["check"]))),
         shard=None if options["shard"] is None else _shard(options["shard"]),
         seed=options["seed"],
         extras=tuple(f"scheduling.{name}" for name in extras),
+        arguments=arguments,
+        argument_options=(*([f"--engine-config={file}"] if file else []), *map(_repeated, assignments)),
+    )
+    return selection if endpoint is None else _of_endpoint(selection, endpoint)
+
+
+def _dtypes(given: Iterable[str], argument: str, valid: Collection[str]) -> tuple[str, ...]:
+    """The dtype is part of a case's id, so as an engine argument it selects cases."""
+
+    def checked(names: Iterable[str]) -> tuple[str, ...]:
+        return _valid("dtype", [DTYPE_ALIASES.get(name.lower(), name) for name in names], valid)
+
+    selected, argued = checked(given), checked([] if argument.lower() == "auto" else [argument])
+    if selected and argued and selected != argued:
+        raise UsageError(f"the engine arguments ask for dtype {argued[0]}, and --dtype for {', '.join(selected)}")
+    return selected or argued
+
+
+def _repeated(assignment: str) -> str:
+    name, _, value = assignment.partition("=")
+    return f"--engine-arg={name}={shown(name.replace('-', '_'), value)}"
+
+
+def _of_endpoint(selection: Selection, url: str) -> Selection:
+    """A running server is one cell, which the selectors describe."""
+    if len(selection.models) != 1:
+        raise UsageError("--endpoint needs one --model, which names the checkpoint that the server has loaded")
+    if any(len(names) > 1 for names in (selection.backends, selection.modes, selection.dtypes)):
+        raise UsageError("an endpoint has one backend, one mode and one dtype; name at most one of each")
+    backend = known_backends()[next(iter(selection.backends), "generic")]
+    mode = backend.mode_asked_by(selection.arguments)
+    return replace(
+        selection,
+        backends=(backend.name,),
+        modes=selection.modes or (mode.name if mode else backend.default_mode,),
+        dtypes=selection.dtypes or backend.dtypes[:1],
+        endpoint=server_url(url),
     )
 
 
 def _valid(kind: str, given: Iterable[str], valid: Collection[str]) -> tuple[str, ...]:
+    spelt = {name.lower(): name for name in valid}
     names = tuple(dict.fromkeys(name.strip().lower() for name in given))
     for name in names:
-        if name not in valid:
+        if name not in spelt:
             raise UsageError(f"unknown {kind} {name!r}; valid: {', '.join(valid)}")
-    return names
+    return tuple(spelt[name] for name in names)
 
 
 def _check(name: str) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, ClassVar, NoReturn
 
-from vllm_conformance.process.protocol import End, ExitStatus, Fork, LauncherQuestion
+from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork, LauncherQuestion
 from vllm_conformance.process.service import Service
 
 
@@ -44,6 +44,8 @@ class LauncherService(Service):
             case Fork(service, environment, log):
                 variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
                 return self.fork(service, variables, os.fsdecode(log))
+            case Execute(command, environment, log):
+                return self.execute(command, environment, log)
             case ExitStatus(pid):
                 return self.exit_status(pid)
             case End(pid, grace):
@@ -58,6 +60,12 @@ class LauncherService(Service):
         if not pid:
             self._become(service, environment, log, descriptor)
         os.close(descriptor)
+        self._children.add(pid)
+        return pid
+
+    def execute(self, command: list[bytes], environment: dict[bytes, bytes], log: bytes) -> int:
+        output = [(os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
+        pid = os.posix_spawn(command[0], command, environment, file_actions=output, setsid=True)
         self._children.add(pid)
         return pid
 

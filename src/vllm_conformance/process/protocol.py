@@ -14,6 +14,14 @@ class Fork(Question[int]):
     log: bytes
 
 
+class Execute(Question[int]):
+    """Start a program, and answer with its process id."""
+
+    command: list[bytes]
+    environment: dict[bytes, bytes]
+    log: bytes
+
+
 class ExitStatus(Question[int | None]):
     pid: int
 
@@ -23,4 +31,4 @@ class End(Question[None]):
     grace: float
 
 
-LauncherQuestion = Fork | ExitStatus | End
+LauncherQuestion = Fork | Execute | ExitStatus | End

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.paths import PACKAGE
-from vllm_conformance.process.protocol import End, ExitStatus, Fork
+from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork
 from vllm_conformance.process.wire import Beat, Done, Question, Raised, Value, decode, encode
 
 Waiting = Callable[[], None]
@@ -83,9 +85,15 @@ class Peer:
         return Crash(f"The engine's process died.\nCause: {how}.")
 
 
-def log_tail(log: Path, lines: int = 12) -> str:
-    text = log.read_text(encoding="utf-8", errors="replace")
-    return "\n".join(f"  | {line[:300]}" for line in text.splitlines()[-lines:])
+def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:
+    """The last lines that match, or the last of all if none does."""
+    written = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    chosen = [line for line in written if re.search(matching, line)] or written
+    return "\n".join(f"  | {line[:300]}" for line in chosen[-lines:])
+
+
+def _encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
 
 
 class Launcher(Peer):
@@ -112,12 +120,17 @@ class Launcher(Peer):
     def fork(self, service: str, environment: Mapping[str, str], log: Path) -> Child:
         ours, theirs = Pipe()
         log.touch()
-        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-        question = Fork(service, variables, os.fsencode(log))
+        question = Fork(service, _encoded(environment), os.fsencode(log))
         self.send(question)
         with theirs, socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
             socket.send_fds(channel, [b"."], [theirs.fileno()])
         return Child(ours, log, self, self.receive(question, GRACE_SECONDS * 4))
+
+    def execute(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> Program:
+        log.touch()
+        return Program(
+            self, self.manage(Execute([*map(os.fsencode, command)], _encoded(environment), os.fsencode(log)))
+        )
 
     def manage(self, question: Question[Value]) -> Value:
         try:
@@ -146,3 +159,19 @@ class Child(Peer):
     def end(self, gently: bool = True) -> None:
         self.connection.close()
         self._launcher.manage(End(self.pid, GRACE_SECONDS if gently else 0))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A child that holds no conversation with this process."""
+
+    launcher: Launcher
+    pid: int
+
+    def exit_status(self) -> int | None:
+        return self.launcher.manage(ExitStatus(self.pid))
+
+    def end(self) -> None:
+        """It is always asked first, as a server that is killed leaves its shared memory behind."""
+        os.kill(self.pid, signal.SIGTERM)
+        self.launcher.manage(End(self.pid, GRACE_SECONDS))

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Child, log_tail
 from vllm_conformance.process.wire import Question, Value
-from vllm_conformance.reference.protocol import Prepare
+from vllm_conformance.reference.protocol import Prepare, ReadVocabulary
 
 SERVICE = "vllm_conformance.reference.child.service:ReferenceService"
 # Without a heartbeat: a download, or loading a large checkpoint.
@@ -27,6 +28,7 @@ class ReferenceClient:
         self._child: Child | None = None
         self._model: Model | None = None
         self._prepared: Checkpoint | UsageError | None = None
+        self._vocabulary: dict[str, Vocabulary] = {}
 
     def begin(self, model: Model) -> Child:
         """Start on the model without waiting, so that this overlaps with importing vLLM."""
@@ -48,6 +50,12 @@ class ReferenceClient:
         if isinstance(self._prepared, UsageError):
             raise self._prepared.with_traceback(None)
         return self._prepared
+
+    def vocabulary(self, model: Model) -> Vocabulary:
+        path = self.checkpoint(model).path
+        if path not in self._vocabulary:
+            self._vocabulary = {path: self.ask(model, ReadVocabulary())}
+        return self._vocabulary[path]
 
     def ask(self, model: Model, question: Question[Value]) -> Value:
         self.checkpoint(model)

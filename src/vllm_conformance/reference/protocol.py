@@ -9,6 +9,7 @@ from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Floats, Ints
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.process.wire import Question
 
 Fp8Format = Literal["e4m3", "e5m2"]
@@ -77,8 +78,18 @@ class WriteAdapter(Question[None]):
     folder: str
 
 
+class ReadVocabulary(Question[Vocabulary]):
+    pass
+
+
+class Tokenize(Question[tuple[int, ...]]):
+    """A text, or a conversation through the chat template."""
+
+    prompt: str | list[dict[str, str]]
+
+
 class WriteDraft(Question[None]):
     folder: str
 
 
-ReferenceQuestion = Prepare | ScorePassages | WriteAdapter | WriteDraft
+ReferenceQuestion = Prepare | ScorePassages | ReadVocabulary | Tokenize | WriteAdapter | WriteDraft

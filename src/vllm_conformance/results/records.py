@@ -32,6 +32,7 @@ class PlanLine(msgspec.Struct):
     shard: tuple[int, int] | None = None
     selection: Record | None = None
     revision: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    notes: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.shard and not 1 <= self.shard[0] <= self.shard[1]:

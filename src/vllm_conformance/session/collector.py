@@ -8,7 +8,6 @@ from functools import cached_property
 
 import pytest
 
-from vllm_conformance.backends import backend_for
 from vllm_conformance.planning.plan import Case, plan
 from vllm_conformance.planning.requirements import declared_by
 from vllm_conformance.session.context import Context, case_of
@@ -22,7 +21,7 @@ class Collector:
     def _plan(self) -> list[Case]:
         selection = self._context.selection
         if not selection.backends and not self._context.config.option.collectonly:
-            active = backend_for(self._context.lab.stack().platform_classes)
+            active = self._context.lab.active_backend()
             # With no platform at all, every machine's own backend reports why.
             selection = replace(selection, backends=(active.name if active else "cpu",))
         return plan(selection)

@@ -15,7 +15,12 @@ from vllm_conformance.core.cpu import cpu_flags
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.core.tables import without
+from vllm_conformance.engine.facts import GivenArguments
+from vllm_conformance.lab.endpoint import EndpointLab
+from vllm_conformance.lab.given import set_aside
 from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.planning.discovery import families
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.planning.selection import select
@@ -48,10 +53,22 @@ class Context:
             raise UsageError("exploring needs Hypothesis: pip install hypothesis")
         if self.options["replay"]:
             read_schedule(self.options["replay"])
-        files = [Path(file) for file in self.options["known-failures"]]
-        if not self.options["no-shipped-failures"]:
-            files += sorted((FIXTURES / "known-failures").glob("*.toml"))
-        self.known = load_known_failures(files).on_cpu(cpu_flags())
+        own = [Path(file) for file in self.options["known-failures"]]
+        shipped = [] if self.options["no-shipped-failures"] else sorted((FIXTURES / "known-failures").glob("*.toml"))
+        self.known = load_known_failures([*own, *shipped]).on_cpu(cpu_flags())
+        # The shipped failures were recorded on the suite's own engines, and another engine need not have them.
+        as_recorded = not (self.selection.arguments or self.selection.endpoint)
+        self.expected = self.known if as_recorded else load_known_failures(own).on_cpu(cpu_flags())
+        self.set_aside = set_aside(self.selection.arguments)
+
+    @cached_property
+    def given(self) -> GivenArguments:
+        """Raises UsageError for an argument that vLLM would refuse, and for an endpoint that cannot be judged."""
+        return self.lab.sort_arguments(without(self.selection.arguments, self.set_aside))
+
+    def spec_of(self, case: Case) -> EngineSpec:
+        cell = (case.backend, case.model, case.mode, case.dtype)
+        return EngineSpec(*cell, case.requirement.setup, self.given, self.selection.profile)
 
     @cached_property
     def lab(self) -> Lab:
@@ -59,11 +76,18 @@ class Context:
             seed=self.selection.seed,
             boot_timeout=self.options["boot-timeout"],
             step_timeout=self.options["step-timeout"],
-            trust_remote_code=self.options["trust-remote-code"],
+            trust_remote_code=self.options["trust-remote-code"]
+            or self.selection.arguments.get("trust_remote_code") is True,
             empty_caches=self.selection.profile == "release",
             workers=self.worker_input.get("workercount", 1),
         )
-        lab = Lab(settings, self.notices.say)
+        selection = self.selection
+        if selection.endpoint:
+            backend = known_backends()[selection.backends[0]]
+            cell = EngineSpec(backend, selection.models[0], backend.mode(selection.modes[0]), selection.dtypes[0])
+            lab: Lab = EndpointLab(settings, self.notices.say, selection.endpoint, cell)
+        else:
+            lab = Lab(settings, self.notices.say)
         self.config.add_cleanup(lab.close)
         return lab
 

@@ -7,11 +7,12 @@ from typing import Any
 import pytest
 
 from vllm_conformance.lab.handle import Engine
+from vllm_conformance.lab.server import Server
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.session.context import CONTEXT
-from vllm_conformance.session.runner import spec_of
 from vllm_conformance.workloads.builder import Workloads
+from vllm_conformance.workloads.texts import Texts
 
 
 @pytest.fixture
@@ -31,12 +32,23 @@ def run_options(pytestconfig: pytest.Config) -> dict[str, Any]:
 
 @pytest.fixture
 def engine(case: Case, pytestconfig: pytest.Config) -> Engine:
-    return Engine(pytestconfig.stash[CONTEXT].lab, spec_of(case))
+    context = pytestconfig.stash[CONTEXT]
+    return Engine(context.lab, context.spec_of(case))
 
 
 @pytest.fixture
 def reference(engine: Engine) -> Reference:
     return engine.reference
+
+
+@pytest.fixture
+def server(engine: Engine) -> Server:
+    return engine.server
+
+
+@pytest.fixture
+def texts(workloads: Workloads, reference: Reference) -> Texts:
+    return Texts(workloads, reference)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.errors import Outcome, UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.gate.verdict import differences, judge_run
 from vllm_conformance.models.catalogue import built_in_models
@@ -43,6 +43,7 @@ class Recorder:
             context.finished = finished_cases(self._earlier)
         elif not options["overwrite"]:
             check_vacant(self._directory)
+        self._notes: list[str] = []
         self._plan: Record | None = None
         self._ledger: Ledger | None = None
         self._environments: list[Record] = list(self._earlier.environments) if self._earlier else []
@@ -50,6 +51,16 @@ class Recorder:
         self._seconds: dict[str, float] = defaultdict(float)
         self._began = time.monotonic()
         self._report: Report | None = None
+
+    def pytest_sessionstart(self) -> None:
+        """Bad arguments, or an endpoint that cannot be judged, end the run before it touches a report."""
+        context = self._context
+        try:
+            to_server = context.given.server if context.selection.arguments or context.selection.endpoint else {}
+        except (UsageError, Outcome) as error:
+            raise pytest.UsageError(str(error)) from None
+        self._notes = [f"The engine argument {name} was not used: {why}." for name, why in context.set_aside.items()]
+        self._notes += [f"The argument {name} went to the server alone." for name in to_server]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -78,7 +89,7 @@ class Recorder:
             "revision": current_revision(),
             "shard": list(selection.shard) if selection.shard else None,
             "selection": selection.record() | {"filter": config.option.keyword},
-        }
+        } | ({"notes": self._notes} if self._notes else {})
         earlier = self._earlier
         if not (earlier and earlier.of_type("plan")):
             self._open().write(plan)
@@ -175,7 +186,7 @@ class Recorder:
         failed[:] = [report for report in failed if not hasattr(report, RECORDS)]
         yield
         failed[:] = everything
-        for warning in self._warnings:
+        for warning in (*self._warnings, *self._notes):
             terminalreporter.line(warning, yellow=True)
         if self._report:
             summary.write(terminalreporter, self._report)

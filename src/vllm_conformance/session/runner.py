@@ -10,14 +10,11 @@ from datetime import date
 
 import pytest
 
-from vllm_conformance.backends import backend_for
 from vllm_conformance.core import evidence
 from vllm_conformance.core.cases import Status
-from vllm_conformance.core.errors import Outcome, Unproved, Unsupported, UsageError
+from vllm_conformance.core.errors import NO_INSIDE, Outcome, Unproved, Unsupported, UsageError
 from vllm_conformance.engine.environment import reportable
 from vllm_conformance.lab.handle import Engine
-from vllm_conformance.lab.host import absence
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record
@@ -25,10 +22,6 @@ from vllm_conformance.session.context import Context, case_of
 
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
-
-
-def spec_of(case: Case) -> EngineSpec:
-    return EngineSpec(case.backend, case.model, case.mode, case.dtype, case.requirement.setup)
 
 
 class Runner:
@@ -46,7 +39,9 @@ class Runner:
         case = case_of(pyfuncitem)
         if not case:
             return (yield)
-        self._context.lab.require_present(spec_of(case))
+        if case.requirement.inside and self._context.selection.endpoint:
+            raise Unsupported(NO_INSIDE)
+        self._context.lab.require_present(self._context.spec_of(case))
         self._require_capabilities(case)
         engine = pyfuncitem.funcargs.get("engine")
         runs = engine.runs if isinstance(engine, Engine) else []
@@ -72,7 +67,7 @@ class Runner:
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         case, following = case_of(item), case_of(nextitem)
-        if case and not (following and spec_of(following).name == spec_of(case).name):
+        if case and not (following and self._context.spec_of(following).name == self._context.spec_of(case).name):
             self._context.lab.stop()
         if case and not (following and following.id.group == case.id.group):
             self._context.lab.forget_model()
@@ -105,7 +100,7 @@ class Runner:
             return []
         self._introduced = True
         stack = self._context.lab.stack()
-        active = backend_for(stack.platform_classes)
+        active = self._context.lab.active_backend()
         environment = {
             "type": "environment",
             "backend": active.name if active else None,
@@ -114,18 +109,19 @@ class Runner:
             "device": stack.device,
             "python": platform.python_version(),
             "host": socket.gethostname(),
-            "variables": reportable(self._context.lab.environment),
+            "variables": {} if self._context.selection.endpoint else reportable(self._context.lab.environment),
         }
         return [environment]
 
     def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
         status, message = _outcome(error)
         stack, options = self._context.lab.stack(), self._context.options
-        present = not absence(case.backend, stack)
+        present = not self._context.lab.absence(case.backend)
         judgement = Judgement()
         if present:  # No entry can excuse a backend that is not there.
             version = stack.build["vllm"]
-            judgement = self._context.known.judge(str(case.id), status, message, version, stack.device, date.today())
+            known = self._context.expected if status == "pass" else self._context.known
+            judgement = known.judge(str(case.id), status, message, version, stack.device, date.today())
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
@@ -145,7 +141,7 @@ class Runner:
             "link": judgement.link,
             "problem": judgement.problem,
             "reproduce": case.command(self._context.selection, *more),
-            "log": spec_of(case).log_name if present else "",
+            "log": self._context.spec_of(case).log_name if present else "",
             "seconds": round(seconds, 3),
             "notes": self._evidence.notes,
             "measurements": self._evidence.measurements,

@@ -6,7 +6,14 @@ from collections import defaultdict
 
 import pytest
 
-from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, judge_run, proves_something
+from vllm_conformance.gate.verdict import (
+    ENDPOINT_ONLY,
+    NOTHING_PROVED,
+    build_mismatches,
+    defects,
+    judge_run,
+    proves_something,
+)
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.text import counted, printable, some_of
@@ -32,11 +39,12 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
     holds = judge_run(report).holds
+    scope = f", and it {ENDPOINT_ONLY}" if report.selection.get("endpoint") else ""
     lines = [*defects(report), *build_mismatches([report]), *report.problems]
     for line in lines if proves_something(report.cases) else [*lines, NOTHING_PROVED]:
         terminal.line(printable(line), red=True)
     terminal.line(
-        f"The run {'holds' if holds else 'does not hold'}. Report: {report.directory}",
+        f"The run {'holds' if holds else 'does not hold'}{scope}. Report: {report.directory}",
         green=holds,
         red=not holds,
     )

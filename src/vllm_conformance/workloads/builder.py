@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ FORMS = ("logprobs", "tokens")
 # No prompt holds the first ids or the last one, so that a penalty on them can only come from padding.
 FIRST_PROMPT_TOKEN = 3
 RELEASE_SCALE = 4
+MOST_REACH = 2**13 + 256
 
 
 class Recipient(Protocol):
@@ -33,6 +34,10 @@ class Recipient(Protocol):
     def checkpoint(self) -> Checkpoint: ...
     @property
     def facts(self) -> EngineFacts: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def chosen(self) -> Mapping[str, Any]: ...
 
 
 class Workloads:
@@ -48,6 +53,16 @@ class Workloads:
     @property
     def vocabulary(self) -> int:
         return self._engine.checkpoint.vocabulary
+
+    @property
+    def reach(self) -> int:
+        """The longest sequence of the checks outside `context`, which alone goes on to the engine's limit."""
+        return min(self._engine.length, MOST_REACH)
+
+    @property
+    def _most_logprobs(self) -> int:
+        chosen = self._engine.chosen.get("max_logprobs", -1)
+        return int(min(LOGPROBS, self._limits.max_logprobs, chosen if chosen >= 0 else LOGPROBS))
 
     def tokens(self, count: int) -> tuple[int, ...]:
         return tuple(self.random.integers(FIRST_PROMPT_TOKEN, self.vocabulary - 1, count).tolist())
@@ -66,7 +81,7 @@ class Workloads:
         """The settings that ask for logprobs in this form, as far as the backend has them."""
         if form == "tokens":
             return {}
-        count = min(LOGPROBS, self._limits.max_logprobs)
+        count = self._most_logprobs
         evidence.note(f"top {count} logprobs")
         if prompt and not self.allows("prompt-logprobs"):
             evidence.note("no prompt logprobs on this backend")
@@ -75,7 +90,7 @@ class Workloads:
 
     def require_fit(self, requests: Sequence[Request]) -> None:
         """vLLM rightly refuses a request that does not fit, and that must not count as its crash."""
-        most_logprobs, room = min(LOGPROBS, self._limits.max_logprobs), self._engine.facts.max_length
+        most_logprobs, room = self._most_logprobs, self._engine.facts.max_length
         for row, request in enumerate(requests):
             if (token := max(request.token_ids())) >= self.vocabulary:
                 raise UsageError(f"request {row} names token {token}, and the vocabulary has {self.vocabulary} tokens")

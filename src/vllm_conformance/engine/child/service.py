@@ -13,6 +13,7 @@ from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import changes
 from vllm_conformance.engine.child.blame import crash_or_own_fault
+from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.child.stepping import drive
 from vllm_conformance.engine.child.vllm_api import OfflineEngine
 from vllm_conformance.engine.facts import EngineFacts, WrappingTrial
@@ -32,6 +33,9 @@ class EngineService(Service):
                 return self.generate(question)
             case protocol.TryWrapping(request):
                 return self.try_wrapping(request)
+            case protocol.CompareArguments(arguments):
+                on_ranks = self._engine.ask_ranks(protocol.CompareOnRank(arguments))
+                return [in_force(self._engine.config, arguments), *on_ranks]
             case protocol.RemoveAdapter(adapter_id):
                 self._engine.remove_adapter(adapter_id)
                 return None

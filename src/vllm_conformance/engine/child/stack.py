@@ -50,7 +50,15 @@ def inspect_stack() -> Stack:
         count, count_error = vllm_api.device_count(), ""
     except Exception as error:
         count, count_error = 1, describe(error)
-    return Stack(classes, build, vllm_api.device_name(), count, count_error, model_sources=vllm_api.model_sources())
+    return Stack(
+        classes,
+        build,
+        vllm_api.device_name(),
+        count,
+        count_error,
+        model_sources=vllm_api.model_sources(),
+        server_command=vllm_api.server_command(),
+    )
 
 
 def _drivers() -> str:

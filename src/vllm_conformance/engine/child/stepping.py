@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from vllm_conformance.core.errors import Timeout
-from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run, Step
+from vllm_conformance.core.traffic import REFUSED, Completion, Logprobs, Request, Run, Step
 from vllm_conformance.engine.child.vllm_api import OfflineEngine
 from vllm_conformance.engine.protocol import StartWatching, StopWatching
 
 # An engine that takes this many steps in a row without giving a token will never give one.
 IDLE_STEPS = 2000
+# A grammar is compiled in a thread, while steps go by.
+GRAMMAR_SECONDS = 120
 _run_numbers = itertools.count()
 
 
@@ -69,16 +69,7 @@ class _Pending:
 
 
 def _pack(positions: Sequence[Any], tokens: Sequence[int]) -> Logprobs | None:
-    """A token without a logprob keeps NaN, so that the checks see the gap."""
-    if not positions:
-        return None
-    ids = np.full((len(positions), 1 + max(len(entries or ()) for entries in positions)), -1)
-    values = np.full(ids.shape, np.nan, np.float32)
-    for position, (entries, token) in enumerate(zip(positions, tokens, strict=False)):
-        row = {token: np.nan} | {other: entry.logprob for other, entry in (entries or {}).items()}
-        ids[position, : len(row)] = list(row)
-        values[position, : len(row)] = list(row.values())
-    return Logprobs(ids, values)
+    return Logprobs.of([{token: entry.logprob for token, entry in (row or {}).items()} for row in positions], tokens)
 
 
 def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat: Callable[[], None]) -> Run:
@@ -90,13 +81,15 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
     waiting = sorted(everyone, key=lambda name: everyone[name].request.arrives)
     live: dict[str, _Pending] = {}
     steps: list[Step] = []
-    idle = 0
+    idle, heard = 0, time.monotonic()
     while waiting or live:
         due = len(steps) if live else max(len(steps), everyone[waiting[0]].request.arrives)
         while waiting and everyone[waiting[0]].request.arrives <= due:
             name = waiting.pop(0)
-            live[name] = everyone[name]
-            engine.add(name, live[name].request)
+            if engine.add(name, everyone[name].request):
+                live[name] = everyone[name]
+            else:
+                everyone[name].outputs = [_Output(finish_reason=REFUSED)]
         started = {name for name, pending in live.items() if pending.started}
         prefilling = len(live) - len(started)
 
@@ -120,8 +113,9 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
                 live.pop(result.request_id, None)
         decoding = len(started.intersection(result.request_id for result in results))
         steps.append(Step(seconds, decoding, prefilling, signals))
-        idle = 0 if results else idle + 1
-        if idle > IDLE_STEPS:
+        idle, heard = (0, time.monotonic()) if results else (idle + 1, heard)
+        compiling = any(pending.request.structured_outputs for pending in live.values())
+        if idle > IDLE_STEPS and not (compiling and time.monotonic() - heard < GRAMMAR_SECONDS):
             raise Timeout(f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished.")
         beat()
 

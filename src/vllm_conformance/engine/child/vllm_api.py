@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import os
 import platform
-from importlib.metadata import entry_points
+from importlib.metadata import distributions, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from torch.utils._pytree import tree_leaves
 from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
 from vllm.distributed.parallel_state import get_tensor_model_parallel_world_size
+from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.engine.facts import EngineFacts, Rank
@@ -40,7 +41,6 @@ PRELOADED = (
     "torch.distributed.tensor.experimental",
     "sympy.physics.units",
 )
-NOT_SAMPLING_PARAMS = ("adapter", "arrives", "abort_after")
 
 
 def version() -> str:
@@ -89,6 +89,18 @@ def attention_backends(worker: Any) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def uses_attention_backend(worker: Any, name: str) -> bool:
+    """A backend's own name need not be the one that selects it, so its class counts too."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    names = set(attention_backends(worker))
+    for layer in _stateful_layers(worker):
+        with contextlib.suppress(Exception):
+            path = AttentionBackendEnum[name.upper()].get_path()
+            names |= {name.upper()} if path.endswith(f".{layer.get_attn_backend().__name__}") else set()
+    return name.upper() in names
+
+
 def kv_cache_bytes_per_value(worker: Any) -> int | None:
     """A layer's cache may be several tensors, of which the largest holds keys or values, not scales."""
     sizes = []
@@ -102,6 +114,34 @@ def kv_cache_bytes_per_value(worker: Any) -> int | None:
 def _stateful_layers(worker: Any) -> list[Any]:
     config = getattr(worker, "vllm_config", None)
     return list(config.compilation_config.static_forward_context.values()) if config else []
+
+
+def serve_parser() -> Any:
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+def argument_fields() -> dict[str, Any]:
+    """The field of each engine argument. For some tables, only the configuration's field names their class."""
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    return {
+        name: VllmConfig.__dataclass_fields__.get(name, own) for name, own in EngineArgs.__dataclass_fields__.items()
+    }
+
+
+def server_command() -> tuple[str, ...]:
+    """What follows `python -m`."""
+    sources = Path(vllm.__file__).with_name("entrypoints").glob("*/cli_args.py")
+    # Since 0.30, /inference/v1/generate is off unless it is asked for.
+    routes = ["--enable-scale-out"] if any(b"enable_scale_out" in file.read_bytes() for file in sources) else []
+    if any(distributions(name="vllm")):
+        return ("vllm.entrypoints.cli.main", "serve", "{model}", *routes)
+    # `vllm serve` dies in a build that is distributed under another name.
+    return ("vllm.entrypoints.openai.api_server", "--model", "{model}", *routes)
 
 
 def preload() -> None:
@@ -146,23 +186,33 @@ class OfflineEngine:
             kv_cache_blocks=config.cache_config.num_gpu_blocks,
             lora_slots=config.lora_config.max_loras if config.lora_config else 0,
             speculation_method=config.speculative_config.method if config.speculative_config else None,
+            grammar_engine=config.structured_outputs_config.backend,
+            capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         )
 
-    def add(self, name: str, request: Request) -> None:
+    @property
+    def config(self) -> Any:
+        return self._engine.vllm_config
+
+    def add(self, name: str, request: Request) -> bool:
+        """False if vLLM does not accept the request's constraint, which it need not."""
         adapter = request.adapter
         lora = adapter and LoRARequest(adapter.name, adapter.id, adapter.path, load_inplace=adapter.reload)
         self._start_with(request.prompt)
         prompt = self._task.engine_prompt(request.prompt)
-        self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
+        try:
+            self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
+        except (ValueError, VLLMValidationError) as refusal:
+            if not request.structured_outputs:
+                raise
+            print(f"vLLM refused {request.structured_outputs}: {refusal}")
+            return False
+        return True
 
     def _sampling_params(self, request: Request) -> SamplingParams:
-        settings = {name: value for name, value in request.settings().items() if name not in NOT_SAMPLING_PARAMS}
-        settings |= {"temperature": request.temperature, "ignore_eos": request.ignore_eos}
-        for name, value in settings.items():
-            if name in ("bad_words", "stop"):
-                settings[name] = [self._llm.get_tokenizer().decode(list(tokens)) for tokens in value]
-            elif isinstance(value, tuple):
-                settings[name] = dict(value) if name == "logit_bias" else list(value)
+        settings = request.sampling_parameters(lambda tokens: self._llm.get_tokenizer().decode(list(tokens)))
+        if request.structured_outputs:
+            settings["structured_outputs"] = StructuredOutputsParams(**settings["structured_outputs"])
         return SamplingParams(**settings, detokenize=bool(request.stop), output_kind=RequestOutputKind.DELTA)
 
     def step(self) -> list[Any]:

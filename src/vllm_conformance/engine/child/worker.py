@@ -12,16 +12,19 @@ from types import CodeType
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import changes, regions, vllm_api
+from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.child.wrapping_trial import Trial
-from vllm_conformance.engine.facts import Compiled, Rank, ServedLayer, WrappingTrial
+from vllm_conformance.engine.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
 from vllm_conformance.probes import Calls, Probe, dynamo
 from vllm_conformance.process.service import describe
 from vllm_conformance.process.wire import Done, Raised, decode, encode
 
 # vLLM imports this module before it loads the model, so the changes hold for the boot too.
 changes.prepare_worker()
+ATTENTION_BACKEND = (("attention_backend",), ("attention_config", "backend"))
 
 
 class ConformanceExtension:
@@ -55,6 +58,8 @@ class Agent:
                 return self.attach(probes, sees_layers)
             case protocol.AppliedChanges():
                 return changes.applied()
+            case protocol.CompareOnRank(arguments):
+                return self.compare_arguments(arguments)
             case protocol.Compilations():
                 return self.compilations()
             case protocol.BlindProbes():
@@ -106,6 +111,20 @@ class Agent:
             kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
             tensor_parallel_size=vllm_api.tensor_parallel_size(),
         )
+
+    def compare_arguments(self, arguments: dict[str, Any]) -> ArgumentsInForce:
+        found = in_force(getattr(self._worker, "vllm_config", None), arguments)
+        # The configuration keeps the attention backend that was asked for, whichever the layers got.
+        used = vllm_api.attention_backends(self._worker)
+        for path, asked in leaves(arguments):
+            if (
+                path in ATTENTION_BACKEND
+                and used
+                and asked != "auto"
+                and not vllm_api.uses_attention_backend(self._worker, asked)
+            ):
+                found.overridden[".".join(path)] = ", ".join(used)
+        return found
 
     def _model(self) -> Any:
         return self._worker.get_model()

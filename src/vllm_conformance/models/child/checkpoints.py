@@ -13,14 +13,13 @@ import psutil
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.traits import Trait
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.child import configs, shrinking, tasks, weights
+from vllm_conformance.models.child import configs, shrinking, tasks, tokenizing, weights
 from vllm_conformance.models.recipes import Recipe
 
 ADAPTER_RANK = 8
@@ -31,21 +30,26 @@ MEMORY_PER_STORED_BYTE = 4
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 
 
-def write_tiny(recipe: Recipe, seed: int) -> Path:
+def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False) -> Path:
     config = configs.build_config(recipe)
-    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, weights)]
+    configs.lengthen(config, length)
+    far = length > weights.FAR_FROM
+    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, tokenizing, weights)]
     inputs = [
         config.to_json_string(use_diff=False),
-        seed,
+        [seed, far, reads_text],
         transformers.__version__,
         Path(__file__).read_text(),
         makers,
     ]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
     if not folder.exists():
-        model = build(config, seed)
+        model = build(config, seed, far)
         with _publishing(folder) as staging:
             save(model, staging)
+            if reads_text:
+                identity = f"{recipe.model_type}-{json_digest([recipe.config, seed])[:8]}"
+                tokenizing.text_tokenizer(config.get_text_config().vocab_size, identity).save_pretrained(staging)
     return folder
 
 
@@ -53,13 +57,13 @@ def model_class(config: Any) -> Any:
     return getattr(transformers, tasks.task_for(config).auto_class)
 
 
-def build(config: Any, seed: int) -> Any:
+def build(config: Any, seed: int, far: bool = False) -> Any:
     torch.manual_seed(seed)
     try:
         model = model_class(config).from_config(config, dtype=torch.float32)
     except Exception as error:
         raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
-    weights.randomise(model, seed)
+    weights.randomise(model, seed, far)
     return model
 
 
@@ -77,10 +81,7 @@ def _publishing(folder: Path) -> Iterator[Path]:
 
 def save(model: Any, folder: Path) -> None:
     model.save_pretrained(folder)
-    words = {f"t{token:03}": token for token in range(model.config.get_text_config().vocab_size)}
-    tokenizer = Tokenizer(models.WordLevel(words, unk_token="t000"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002").save_pretrained(folder)
+    tokenizing.word_tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
     tasks.task_for(model.config).save_processor(model.config, folder)
 
 
@@ -153,17 +154,21 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
     eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
     rope = getattr(config, "rope_parameters", None) or {}
+    head_size = None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads
+    kv_heads = config.to_dict().get("num_key_value_heads") or heads or 0
+    cached = latent + config.qk_rope_head_dim if latent else 2 * kv_heads * head_size if head_size else 0
     return Checkpoint(
         path=str(folder),
         vocabulary=config.vocab_size,
         eos=tuple(sorted(eos)),
-        max_length=getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None),
-        head_size=None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads,
+        max_length=next(filter(None, (getattr(config, name, None) for name in configs.LENGTH_NAMES)), None),
+        head_size=head_size,
         window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
         layer_types=layer_types,
         traits=frozenset(trait for trait, holds in traits.items() if holds),
         task=tasks.task_for(whole).name,
         rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
+        cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
     )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -26,6 +28,36 @@ DEFAULTS = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+LENGTH_NAMES = ("max_position_embeddings", "max_target_positions")
+WINDOW_NAMES = ("sliding_window", "attention_chunk_size")
+
+
+def lengthen(config: Any, length: int) -> None:
+    """Let a model take `length` tokens. Its window and the length that its RoPE was made for grow in proportion."""
+    text = config.get_text_config()
+    name = next((name for name in LENGTH_NAMES if getattr(text, name, None)), None)
+    if not name or getattr(text, name) >= length:
+        return
+    growth = 2 ** math.ceil(math.log2(length / getattr(text, name)))
+    for each in (name, *WINDOW_NAMES):
+        if getattr(text, each, None):
+            setattr(text, each, getattr(text, each) * growth)
+    rope = getattr(text, "rope_parameters", None) or {}
+    for table in (rope, *(each for each in rope.values() if isinstance(each, dict))):
+        # LongRoPE derives its factor from the two lengths, so it needs no help.
+        if "original_max_position_embeddings" in table and table.get("rope_type") != "longrope":
+            table["original_max_position_embeddings"] *= growth
+
+
+def override(config: Any, overrides: Mapping[str, Any]) -> None:
+    """What `hf_overrides` means: a table updates a nested configuration, and replaces any other value."""
+    for name, value in overrides.items():
+        if isinstance(nested := getattr(config, name, None), transformers.PreTrainedConfig):
+            override(nested, value)
+        else:
+            setattr(config, name, copy.deepcopy(value))
+    if overrides and getattr(config, "rope_parameters", None):
+        config.standardize_rope_params()
 
 
 def build_config(recipe: Recipe) -> Any:

@@ -16,6 +16,10 @@ LOGIT_SPREAD = 2.0
 # Sharper attention lets single keys matter, such as the one at a window's edge.
 QUERY_GAIN = 2.0
 QUERY = re.compile(r"\.(q_proj|q_b_proj)\.weight$")
+# A model that must take more tokens than this is built so that distant ones matter.
+FAR_FROM = 1024
+FAR_QUERY_GAIN = 6.0
+FAR_DECAY = -6.0
 ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj|router\.classifier)\.weight$")
 ROUTER_BIAS = re.compile(r"\.(gate\.bias|router\.bias|expert_bias|e_score_correction_bias)$")
 WRITES_RESIDUAL = re.compile(
@@ -30,7 +34,7 @@ def noise(seed: int, name: str, shape: Any) -> Any:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def randomise(model: Any, seed: int) -> None:
+def randomise(model: Any, seed: int, far: bool = False) -> None:
     embedding = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
     transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
@@ -54,11 +58,32 @@ def randomise(model: Any, seed: int) -> None:
             weight.copy_(values / 4 - 3)
         else:
             weight.add_(values / 4)
+    if far:
+        _make_distant_tokens_matter(model, neutral)
     if embedding is head:
         _lift_tokens_over_biases(model)
     _route_by_token(model, embedding, neutral, seed)
     for weight in model.parameters():
         weight.copy_(weight.bfloat16())  # So that every dtype serves the same model.
+
+
+def _make_distant_tokens_matter(model: Any, neutral: dict[str, Any]) -> None:
+    """Spread over thousands of keys, attention would hide a lost block. And a state that forgets would hide anything.
+
+    So the first attention layer picks out a few keys, wherever they lie. Only the first: its inputs carry little
+    rounding, which sharp attention magnifies. Every second recurrent head keeps its state for thousands of tokens.
+    """
+    named = dict(model.named_parameters())
+    if query := next((name for name in named if QUERY.search(name)), None):
+        norm = QUERY.sub(".q_norm.weight", query)
+        if norm in named:  # It would undo a gain in the projection. Some norms add 1 to the weight.
+            added = 1 - neutral.get(norm, 1)
+            named[norm].add_(added).mul_(FAR_QUERY_GAIN).sub_(added)
+        else:
+            named[query].mul_(FAR_QUERY_GAIN / QUERY_GAIN)
+    for name, weight in named.items():
+        if name.endswith(".A_log"):
+            weight[::2] = FAR_DECAY
 
 
 def _lift_tokens_over_biases(model: Any) -> None:

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.child import checkpoints, weights
-from vllm_conformance.models.child.tasks import TASKS
+from vllm_conformance.models.child import checkpoints, configs, tokenizing, weights
+from vllm_conformance.models.child.tasks import TASKS, Generation
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.service import Service
 from vllm_conformance.reference.child import rounding
+from vllm_conformance.reference.child.chunking import CHUNK, LONG_PROMPT, Chunker
 from vllm_conformance.reference.child.scorer import scorer_digest
 from vllm_conformance.reference.protocol import (
     Conditions,
     Passage,
     Prepare,
+    ReadVocabulary,
     ReferenceQuestion,
     Score,
     ScorePassages,
     Scores,
+    Tokenize,
     WriteAdapter,
     WriteDraft,
 )
@@ -48,6 +54,12 @@ class ReferenceService(Service):
                 return self.prepare(model, seed, trust_remote_code)
             case ScorePassages(passages, conditions):
                 return self.score(passages, conditions)
+            case ReadVocabulary():
+                return tokenizing.read_vocabulary(self._tokenizer(), self._checkpoint.vocabulary)
+            case Tokenize(str() as text):
+                return self._tokenizer().encode(text)
+            case Tokenize(messages):
+                return self._tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
             case WriteAdapter(seed, folder):
                 checkpoints.write_adapter(self._exact, seed, Path(folder))
             case WriteDraft(folder):
@@ -59,12 +71,21 @@ class ReferenceService(Service):
         torch.set_grad_enabled(False)
         self._exact: Any = None
         self._rounded: dict[str, Any] = {}
-        folder = checkpoints.write_tiny(model.recipe, seed) if model.recipe else checkpoints.locate(model.selector)
+        self._chunks_exactly = False
+        if model.recipe:
+            folder = checkpoints.write_tiny(model.recipe, seed, model.length, model.reads_text)
+        else:
+            folder = checkpoints.locate(model.selector)
+        self._tokenizer = cache(
+            lambda: transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        )
         config = checkpoints.read_config(folder, trust_remote_code)
+        configs.override(config, model.overrides)
         checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
         try:
             self._exact = checkpoints.model_class(config).from_pretrained(
                 folder,
+                config=config,
                 dtype=torch.float32,
                 attn_implementation="eager",  # The only one that has every mechanism, soft caps among them.
                 experts_implementation="eager",
@@ -73,7 +94,8 @@ class ReferenceService(Service):
         except Exception as error:
             checkpoints.refuse_remote_code(model.selector, error)
             raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
-        self._checkpoint = replace(checkpoints.describe(folder, config), scorer=scorer_digest(folder, self._exact))
+        scorer = f"{scorer_digest(folder, self._exact)} {model.overrides}"
+        self._checkpoint = replace(checkpoints.describe(folder, config), scorer=scorer)
         return self._checkpoint
 
     def write_draft(self, folder: Path) -> None:
@@ -84,22 +106,54 @@ class ReferenceService(Service):
             (folder / file.name).write_bytes(file.read_bytes())
 
     def score(self, passages: Sequence[Passage], conditions: Conditions) -> list[Scores]:
-        dtype, logits_of = conditions.dtype, TASKS[self._checkpoint.task].reference_logits
+        dtype = conditions.dtype
         share = FP32_NOISE_SHARE if dtype == "float32" else 1.0
         models = (self._exact, self._in_dtype("bfloat16" if dtype == "float32" else dtype))
+        first_chunk = (self._checkpoint.rope_switch or 0) + 1 if conditions.long_rope else CHUNK
+        longest_whole = max(LONG_PROMPT, first_chunk) if self._checkpoint.task == Generation.name else math.inf
         scores: dict[int, Scores] = {}
         for adapter_seed in {passage.adapter_seed for passage in passages}:
-            rows = [row for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed]
+            alike = {row: passage for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed}
+            long = {row: passage for row, passage in alike.items() if len(passage.prompt) > longest_whole}
+            short = [row for row in alike if row not in long]
+            if long and not self._chunks_exactly:
+                Chunker(self._exact, self.beat, first_chunk).require_exact(next(iter(long.values())).prompt)
+                self._chunks_exactly = True
             with self._merged(models, adapter_seed), rounding.keys_and_values(self._exact, conditions.rounding):
-                for batch, tokens in self._batches(passages, rows, conditions.long_rope):
-                    prompts = [passages[row].prompt for row in batch]
-                    exact = logits_of(models[0], tokens, prompts)
-                    with rounding.AccumulateInFp32():
-                        rounded = logits_of(models[1], tokens, prompts)
-                    rounded = torch.lerp(exact, rounded, share)
-                    scores |= {row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)}
-                    self.beat()
+                scores |= self._score_in_chunks(long, [Chunker(each, self.beat, first_chunk) for each in models], share)
+                scores |= self._score_whole(
+                    passages, self._batches(passages, short, conditions.long_rope), models, share
+                )
         return [scores[row] for row in range(len(passages))]
+
+    def _score_whole(
+        self, passages: Sequence[Passage], batches: Iterator[tuple[list[int], Any]], models: Sequence[Any], share: float
+    ) -> dict[int, Scores]:
+        logits_of = TASKS[self._checkpoint.task].reference_logits
+        scores: dict[int, Scores] = {}
+        for batch, tokens in batches:
+            prompts = [passages[row].prompt for row in batch]
+            exact = logits_of(models[0], tokens, prompts)
+            with rounding.AccumulateInFp32():
+                rounded = logits_of(models[1], tokens, prompts)
+            rounded = torch.lerp(exact, rounded, share)
+            scores |= {row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)}
+            self.beat()
+        return scores
+
+    def _score_in_chunks(
+        self, passages: dict[int, Passage], chunkers: list[Chunker], share: float
+    ) -> dict[int, Scores]:
+        def score(exact: Any, rounded: Any) -> Score:
+            return Score(exact, exact + np.float32(share) * (rounded - exact))
+
+        exact = list(chunkers[0].score(passages))
+        with rounding.AccumulateInFp32():
+            pairs = zip(exact, chunkers[1].score(passages), strict=True)
+            return {
+                row: Scores(score(output, rounded_output), None if prompt is None else score(prompt, rounded_prompt))
+                for (row, output, prompt), (_, rounded_output, rounded_prompt) in pairs
+            }
 
     def _in_dtype(self, dtype: str) -> Any:
         if dtype not in self._rounded:

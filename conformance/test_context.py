@@ -1,0 +1,149 @@
+"""The engine is right at its longest sequences, in its largest batches, and with its cache full.
+
+Sequences cross each power of two up to 8,192, up to 32,768 in `release`, or up to the length that the arguments set.
+"""
+
+from vllm_conformance.api import (
+    Request,
+    Setup,
+    Stage,
+    Unsupported,
+    assert_right_at_each_length,
+    assert_served_right,
+    compiled_names,
+    features,
+    ignored_option,
+    measure,
+    note,
+    require,
+    requirement,
+    witness,
+)
+
+LARGE = Setup("large", large=True)
+SCARCE = Setup("scarce-cache", large=True, features=(features.SCARCE_CACHE,))
+# Enough positions that some of them attend to any one block.
+DECODE = 128
+SHORTEST = 1024
+ROWS = (256, 512)
+
+
+def long_requests(engine, workloads, decode=DECODE, **settings):
+    """One text, cut just before each power of two and at the engine's limit. The longest request comes last."""
+    asked, length = engine.facts.asked["max_model_len"], engine.length
+    if length < SHORTEST and (asked < SHORTEST or not engine.facts.ranks):
+        raise Unsupported(f"The engine's arguments or its model allow {length} tokens, which is no long context.")
+    require(
+        length >= asked or not engine.facts.ranks,
+        ignored_option("max_model_len"),
+        f"The engine is wrong: it takes {length} tokens, and it was asked for {asked}.",
+    )
+    measure("longest sequence", length)
+    text = workloads.tokens(length - decode)
+    edges = {2**power for power in range(9, length.bit_length())} | set(workloads.edges().values())
+    cuts = sorted(edge - decode // 4 for edge in edges if 2 * DECODE <= edge <= len(text))
+    return [Request(text[:cut], decode, **settings) for cut in (*cuts, len(text))]
+
+
+def long_audit(engine, reference, workloads):
+    def serve():
+        *shorter, longest = long_requests(engine, workloads, **workloads.logprobs())
+        longest = Request(longest.prompt, DECODE, **workloads.logprobs(prompt=True))
+        return reference.audit(engine.generate([longest, *shorter]))
+
+    return engine.once("long", serve)
+
+
+@requirement("prompt", setup=LARGE, needs=["prompt-logprobs"])
+def test_prompt(engine, reference, workloads):
+    """At every position of the longest prompt, the logprobs MUST match the reference."""
+    assert_right_at_each_length(long_audit(engine, reference, workloads))
+
+
+@requirement("decode", setup=LARGE)
+def test_decode(engine, reference, workloads):
+    """A decode that crosses a power of two, or that ends at the engine's limit, MUST match the reference."""
+    audit = long_audit(engine, reference, workloads)
+    decodes = [entry.without_prompt() for entry in audit]
+    assert_served_right(decodes)
+    for entry in sorted(decodes, key=lambda entry: len(entry.completion.request.prompt)):
+        assert_served_right([entry])
+
+
+def large_batches(engine, workloads, **settings):
+    facts = engine.facts
+    most = min(facts.asked["max_num_seqs"], (facts.kv_cache_blocks or ROWS[-1] + 1) - 1)
+    if most < ROWS[0]:
+        raise Unsupported(f"The engine's arguments allow at most {most} sequences in a batch.")
+    require(
+        facts.max_sequences >= most,
+        ignored_option("max_num_seqs"),
+        f"The engine is wrong: it takes {facts.max_sequences} sequences, and its backend declares no such limit.",
+    )
+    sizes = sorted({min(most, size) for rows in ROWS for size in (rows, rows + 1)} | {most})
+    note(f"batches of {', '.join(map(str, sizes))}")
+    rows = [{}, {"repetition_penalty": 1.3}, {}, {"frequency_penalty": -1.0}, {"temperature": 1.0, "top_k": 3}]
+    steps = max(5, 10 * most // (facts.prefill_chunk or 10 * most))
+    return [
+        [workloads.request(workloads.between(1, 4), steps, **rows[row % 5], **settings) for row in range(size)]
+        for size in sizes
+    ]
+
+
+@requirement("large-batch", setup=LARGE, inside=True)
+def test_large_batch(engine, reference, workloads):
+    """In batches of 256 and of 512, every row MUST be right, with its own sampling settings."""
+    for batch in large_batches(engine, workloads, **workloads.logprobs()):
+        run = engine.generate(batch)
+        assert_served_right(reference.audit(run))
+        witness(f"{len(batch)} rows decoded in one step", len(batch) in run.decode_batch_sizes)
+
+
+def more_than_fits(engine, workloads, **settings):
+    """Long and short requests that end just before a block, so that the cache runs out as they all take another."""
+    facts = engine.facts
+    block, room = facts.block_size, facts.max_length - 40
+    lengths = [max(1, tokens // block) * block - 16 for tokens in (room, 900, 300, 150) if block <= room] or [room]
+    rounds = facts.kv_cache_blocks // sum(-(-length // block) for length in lengths) + 1
+    return [workloads.request(length, 40, **settings) for length in lengths * rounds]
+
+
+@requirement("full-cache", setup=SCARCE)
+def test_full_cache(engine, reference, workloads):
+    """When requests hold every block of the cache, each MUST still get what it would get alone."""
+    run = engine.generate(more_than_fits(engine, workloads, **workloads.logprobs()))
+    assert_served_right(reference.audit(run))
+    measure("preemptions", run.counters.get("vllm:num_preemptions", 0))
+    witness("the cache ran out", run.counters.get("vllm:num_preemptions"))
+
+
+@requirement(
+    "recompile",
+    variants=["long", "large-batch", "full-cache"],
+    setup={"long": LARGE, "large-batch": LARGE, "full-cache": SCARCE},
+    stage=Stage.UNTOUCHED_ENGINE,
+    inside=True,
+)
+def test_recompile(engine, workloads, variant):
+    """Once a small batch has been served, these shapes MUST compile nothing: the warmup's buckets reach them."""
+    engine.require_warmup()
+    if variant == "long":
+        batches = [[request] for request in long_requests(engine, workloads, decode=16)]
+    else:
+        batches = large_batches(engine, workloads) if variant == "large-batch" else [more_than_fits(engine, workloads)]
+    # What a kind of request compiles at any size is for `recompile` to report.
+    for rows in (1, 5):
+        engine.generate([Request(request.prompt[:9], **request.settings()) for request in batches[0][:rows] * 2][:rows])
+    engine.compilations()
+    for batch in batches:
+        engine.generate(batch)
+    compiled = engine.compilations()
+    measure("compilations", len(compiled))
+    require(
+        not compiled,
+        f"Large shapes compiled: {compiled_names(compiled)}.",
+        "The engine is wrong; the limit is none.",
+        *map(str, compiled[:8]),
+    )
+    blind = engine.blind_probes()
+    witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)

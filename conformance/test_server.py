@@ -1,0 +1,427 @@
+"""`vllm serve`, with its own processes and scheduling and with nothing patched, gives what the reference gives."""
+
+import time
+from dataclasses import replace
+
+from vllm_conformance.api import (
+    Call,
+    Mistake,
+    Request,
+    Stage,
+    Unsupported,
+    assert_distributed_right,
+    assert_seeds_repeat,
+    assert_served_right,
+    assert_stream_joins,
+    audit_replies,
+    choices_of,
+    completions_of,
+    features,
+    is_text_of,
+    measure,
+    note,
+    require,
+    requirement,
+    search_beams,
+    text_of,
+    witness,
+    witness_exposes,
+)
+
+SERVER = features.SERVER
+TEXT_ROUTES = ("completions", "chat")
+TOKEN_ROUTES = (*TEXT_ROUTES, "generate")
+HOT = {"temperature": 2.0}
+BOTH_WAYS = (False, True)
+# How long a server may take to notice that its clients have gone.
+ABORT_SECONDS = 20
+
+
+def assert_answered_right(server, reference, calls, *mistakes):
+    audit = audit_replies(server.send(calls), reference, mistakes)
+    assert_served_right(audit)
+    witness_exposes(audit, mistakes)
+    return audit
+
+
+@requirement("concurrent", variants=TOKEN_ROUTES, setup=SERVER, smoke=TEXT_ROUTES)
+def test_concurrent(engine, server, reference, workloads, texts, variant):
+    """Among streams and whole answers that come and go, each MUST have the right tokens, logprobs, text and usage."""
+    lengths = (1, 7, 130, 30, min(260, engine.facts.max_length - 80), 3)
+    rows = [{}, {"temperature": 1.0, "top_k": 5}, {"frequency_penalty": -0.5}, {"repetition_penalty": 1.3}, {}]
+    calls = []
+    for row in range(30):
+        stream = row % 4 != 1
+        settings = workloads.logprobs("tokens" if row % 7 == 3 else "logprobs", prompt=not stream) | rows[row % 5]
+        calls.append(texts.call(variant, lengths[row % 6], 6 + row % 4 * 6, stream, arrives=row // 3, **settings))
+    spans = [entry.completion.steps for entry in assert_answered_right(server, reference, calls)]
+    witness("requests were under way together", max(sum(a[0] < b[0] < a[-1] for a in spans) for b in spans) >= 4)
+
+
+def sampling_fields(workloads, texts, eos):
+    """Each of these leads to tokens that its absence, or another value, would not."""
+    one, two, *few = texts.tokens(6)
+    fields = [
+        *({**HOT, **own} for own in ({"top_k": 2}, {"top_p": 0.03}, {"min_p": 0.7})),
+        {"repetition_penalty": 0.6},
+        {"presence_penalty": -2.0, "frequency_penalty": 0.3},
+        {"frequency_penalty": -2.0},
+        {"logit_bias": {one: 5.0, two: 4.5}},
+        {"logit_bias": {one: 60.0}, "stop_token_ids": (one,), "min_tokens": 3},
+        {"logit_bias": {eos: 60.0}},
+        {"logit_bias": {eos: 60.0}, "ignore_eos": False, "min_tokens": 2},
+        {"max_tokens": 1},
+        {"logprobs": 0},
+        {"logprobs": 1},
+    ]
+    if texts.vocabulary.spells_any_text:
+        first, second = texts.vocabulary.spelling("qz")
+        fields.append({"logit_bias": {first: 100.0, second: 70.0}, "bad_words": [(first,)]})
+    return fields + ([{"allowed_token_ids": few}] if workloads.allows("allowed-token-ids") else [])
+
+
+@requirement("fields", variants=TOKEN_ROUTES, setup=SERVER)
+def test_fields(server, reference, workloads, texts, variant):
+    """Every sampling field MUST reach the engine with the value that was sent, zero included."""
+    rows = sampling_fields(workloads, texts, next(iter(reference.checkpoint.eos), 0))
+    calls = [
+        texts.call(variant, 5, stream=stream, **{"max_tokens": 16, **workloads.logprobs(), **own})
+        for own in rows
+        for stream in BOTH_WAYS
+    ]
+    assert_answered_right(server, reference, calls, Mistake.NO_PROCESSING, Mistake.PRESENCE_GROWS)
+    warmths = [texts.call(variant, 3, 24, temperature=each) for each in (0.5, 1.6) * 12]
+    assert_distributed_right(assert_answered_right(server, reference, warmths))
+    if workloads.allows("seeds"):
+        seeded = [
+            texts.call(variant, 3, 5, temperature=1.0, seed=seed % 8, **workloads.logprobs()) for seed in range(24)
+        ]
+        first, again = (assert_answered_right(server, reference, seeded) for _ in range(2))
+        assert_seeds_repeat(first, again)
+        # A test for a seed's presence easily takes 0 for none, which so few requests in the whole would hide.
+        zeros = [replace(call, request=replace(call.request, seed=0)) for call in seeded]
+        assert_seeds_repeat(*(assert_answered_right(server, reference, zeros) for _ in range(2)))
+
+
+@requirement("samples", variants=TOKEN_ROUTES, setup=SERVER)
+def test_samples(server, reference, workloads, texts, variant):
+    """With `n` above 1, or several prompts, every choice MUST come back under its own index, whenever it stops."""
+    calls = []
+    for stream in BOTH_WAYS * 3:
+        stop, *others = dict.fromkeys(texts.tokens(6))
+        bias = dict.fromkeys((stop, *others), 60.0)
+        settings = {"n": 4, "logit_bias": bias, "stop_token_ids": (stop,), **HOT, **workloads.logprobs()}
+        call = texts.call(variant, 5, 12, stream, **settings)
+        calls += (
+            [call, replace(call, more_prompts=(texts.tokens(2), texts.tokens(9)))]
+            if variant == "completions"
+            else [call]
+        )
+    audit = assert_answered_right(server, reference, calls)
+    lengths = [
+        {len(entry.completion.tokens) for entry in audit if entry.completion.row == row} for row in range(len(calls))
+    ]
+    witness("samples stopped at different steps", any(len(each) > 1 for each in lengths))
+
+
+def scenes(texts, route):
+    """Dictated outputs, each with the options that make its text hard to get right."""
+    texts.require_any_text()
+    vocabulary = texts.vocabulary
+    eos, (third,) = vocabulary.eos, vocabulary.spelling("z")
+    special = min(vocabulary.specials - {eos}, default=eos)
+    pair, token = next(
+        (piece.decode(), token)
+        for piece, token in vocabulary.ids.items()
+        if len(piece) == len(set(piece)) == 2 and piece.islower() and piece.isalpha() and not set(piece) & set(b"xyz")
+    )
+
+    def scene(*parts, stop=None, **settings):
+        return texts.dictated(route, *parts, **settings).with_options(**({"stop": stop} if stop else {}))
+
+    plain = [scene("x€y"), scene("é😀"), scene("x€", max_tokens=3), scene("x", max_tokens=1), scene("x", special, "y")]
+    stopping = [
+        scene("xy", eos, "z", ignore_eos=False),
+        scene("xyzw", stop_token_ids=(third,)),
+        scene("uvwxyz", stop=["wx"]),
+        scene("uvwxyz", stop=["yz"]),
+        scene("uvwxyz", stop=["u"]),
+        scene("uvwxyz", stop=["vwxq", "zq"]),
+        scene("x€y", stop=["€"]),
+        scene("x", token, "y", stop=[pair[0]]),
+        scene("x", token, "y", stop=[pair[1], pair[0]]),
+        scene("uvwxyz", stop=["v", "y"], min_tokens=3),
+        scene("uvwxyz", stop=["vw"], min_tokens=2),
+    ]
+    kept = [call.with_options(include_stop_str_in_output=True) for call in stopping]
+    return [*plain, *stopping, *kept, *(call.with_options(skip_special_tokens=False) for call in (plain[-1], kept[0]))]
+
+
+@requirement("text", variants=TEXT_ROUTES, setup=SERVER, smoke=["completions"])
+def test_text(server, reference, texts, variant):
+    """The text MUST be that of the tokens, with characters that span several, and end where its first stop says."""
+    calls = [replace(call, stream=stream) for call in scenes(texts, variant) for stream in BOTH_WAYS]
+    outputs = [entry.completion.tokens for entry in assert_answered_right(server, reference, calls)]
+    witness("a character spanned several tokens", texts.vocabulary.spelling("x€y") in outputs)
+
+
+AS_TEXT = {"return_token_ids": None, "return_tokens_as_token_ids": None}
+STREAM_OPTIONS = {
+    "plain": [
+        {},
+        AS_TEXT,
+        {"stream_interval": 3},
+        {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    ],
+    "logprobs": [{}, AS_TEXT, {"stream_interval": 3}],
+    "echo": [{"echo": True}, {"echo": True, **AS_TEXT}],
+}
+
+
+@requirement(
+    "stream",
+    variants=[f"{route}-{kind}" for route in TEXT_ROUTES for kind in STREAM_OPTIONS],
+    setup=SERVER,
+    smoke=["chat-plain"],
+)
+def test_stream(server, reference, workloads, texts, variant):
+    """A stream MUST join to the whole answer in every field, under each option."""
+    route, kind = variant.split("-")
+    calls = scenes(texts, route)
+    if kind == "logprobs" or (variant == "completions-echo" and workloads.allows("prompt-logprobs")):
+        counted = [replace(call, request=replace(call.request, logprobs=row % 3)) for row, call in enumerate(calls)]
+        calls = counted if kind == "logprobs" else [*calls[:8], *counted[:8]]
+    if variant == "completions-echo":
+        calls += [call.with_options(max_tokens=0) for call in calls[::8]]
+    if variant == "chat-echo":
+        begun = {"role": "assistant", "content": "12"}
+        options = {"continue_final_message": True, "add_generation_prompt": False}
+        calls = [replace(call, messages=[*call.messages, begun]).with_options(**options) for call in calls[:8]]
+    for options in STREAM_OPTIONS[kind]:
+        whole = server.send([call.with_options(**options | {"stream_options": None}) for call in calls])
+        streams = server.send([replace(call, stream=True).with_options(**options) for call in calls])
+        for stream, answer in zip(streams, whole, strict=True):
+            assert_stream_joins(stream, answer)
+        if kind != "echo" and "return_token_ids" not in options:
+            assert_served_right(audit_replies(streams, reference))
+
+
+@requirement("prompts", setup=SERVER)
+def test_prompts(server, reference, texts):
+    """A text or a conversation MUST become the tokens that Transformers makes of it, and `echo` MUST give it back."""
+    texts.require_any_text()
+    text = " Grüße,\n 12 € — tea\t😀 "
+    call = Call(Request(reference.tokenize(text), 4)).with_options(prompt=text)
+    last = Call(Request(call.request.prompt[-3:], 4)).with_options(prompt=text, truncate_prompt_tokens=3)
+    calls = [call, last]
+    if texts.vocabulary.has_chat_template and not server.arguments.keys() & {
+        "chat_template",
+        "default_chat_template_kwargs",
+    }:
+        messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
+        calls.append(Call(Request(reference.tokenize(messages), 4), "chat", messages=messages))
+    replies = server.send(calls)
+    for reply in replies:
+        made = tuple(reply.answer.get("prompt_token_ids") or choices_of(reply)[0].get("prompt_token_ids") or ())
+        require(
+            made == reply.call.request.prompt,
+            "The server made other tokens of a prompt.",
+            f"The server is wrong: {reply.call} has the prompt {made}, not {reply.call.request.prompt}.",
+        )
+    assert_served_right(audit_replies(replies, reference))
+    [echoed] = server.send([texts.dictated("completions", "QZ").with_options(prompt=text, echo=True, **AS_TEXT)])
+    said = text_of(choices_of(echoed)[0])
+    require(said == f"{text}QZ", "The server's text or ending is wrong.", f"With echo it gave {said!r} for {text!r}.")
+
+
+def said_by(reply):
+    """The text, the prompt's length, the output's length, and whether the limit on that ended it."""
+    answer, route = reply.answer, reply.call.route
+    if route == "chat-batch":
+        return [(text_of(choice), None, None, choice["finish_reason"] == "length") for choice in choices_of(reply)]
+    parts = (
+        answer["content"] if route == "messages" else [part for item in answer["output"] for part in item["content"]]
+    )
+    cut_short = answer.get("stop_reason") == "max_tokens" or answer.get("status") == "incomplete"
+    text = "".join(part.get("text") or part.get("thinking") or "" for part in parts)
+    return [(text, answer["usage"]["input_tokens"], answer["usage"]["output_tokens"], cut_short)]
+
+
+@requirement("route", variants=["chat-batch", "responses", "messages"], setup=SERVER)
+def test_route(server, reference, workloads, texts, variant):
+    """This route MUST give a conversation the text, usage and ending that the chat route gives it, streamed or not."""
+    calls = [texts.call("chat", 3 + row, 1 + row % 4, ignore_eos=False, **workloads.logprobs()) for row in range(32)]
+    # This route shows no tokens, so only outputs that rounding cannot change are compared.
+    clear = [
+        (call, entry.completion)
+        for call, entry in zip(calls, assert_answered_right(server, reference, calls), strict=True)
+        if entry.is_clear
+    ]
+    witness("some outputs were clear of ties", clear)
+    asked = [replace(call, route=variant, request=replace(call.request, logprobs=None)) for call, _ in clear]
+    if variant == "chat-batch":
+        clear = [(call, done) for call, done in clear if call.request.max_tokens == clear[0][0].request.max_tokens]
+        asked = [asked[0].with_options(messages=[call.messages for call, _ in clear], stream=None)]
+    else:
+        asked, clear = [replace(call, stream=stream) for stream in BOTH_WAYS for call in asked], clear * 2
+    said = [(reply.call, each) for reply in server.send(asked) for each in said_by(reply)]
+    require(
+        len(said) == len(clear),
+        "The route answers otherwise than the chat route.",
+        f"It gave {len(said)} answers for {len(clear)}.",
+    )
+    for (call, (text, prompt, output, cut_short)), (_, done) in zip(said, clear, strict=True):
+        by_length = done.finish_reason == "length"
+        counts = (len(done.request.prompt), len(done.tokens))
+        require(
+            is_text_of(text, done.tokens, texts.vocabulary)
+            and cut_short == by_length
+            and (prompt, output) in (counts, (None, None)),
+            "The route answers otherwise than the chat route.",
+            f"The server is wrong: {call} has {text!r}, {prompt} tokens in and {output} out; cut short: {cut_short}.",
+            f"The chat route gave {texts.vocabulary.text(done.tokens)!r}, {counts} and {done.finish_reason!r}.",
+        )
+
+
+@requirement("beam-search", variants=TEXT_ROUTES, setup=SERVER)
+def test_beam_search(server, reference, texts, variant):
+    """Beam search MUST return the reference's beams, the best first, and their text without special tokens."""
+    width, vocabulary = 3, texts.vocabulary
+
+    def searching(call, depth, **settings):
+        request = replace(call.request, max_tokens=depth, n=width, temperature=1.0, **settings)
+        return replace(call, request=request).with_options(use_beam_search=True, length_penalty=0.0)
+
+    # No field steers a beam, so look for prompts that lead to special tokens by themselves.
+    candidates = [texts.call(variant, 1 + row % 5, 1) for row in range(max(6, 2**20 // len(vocabulary.pieces)))]
+    logprobs, _ = reference.next_logprobs([call.request.prompt for call in candidates])
+    leads = [(call, *row.argsort()[:-3:-1], row) for call, row in zip(candidates, logprobs, strict=True)]
+    special = [
+        (call, best)
+        for call, best, second, row in leads
+        if best in vocabulary.specials and row[best] - row[second] > 0.3
+    ]
+    note(f"{min(len(special), 3)} searches ended on a special token")
+    calls = [searching(call, 3) for call in candidates[:6]] + [searching(call, 1) for call, _ in special[:3]]
+    sure = 0
+    for reply in server.send(calls):
+        completions = completions_of(reply)
+        beams = search_beams(reference, completions[0].request.prompt, width, reply.call.request.max_tokens)
+        fault = beams.fault([done.tokens for done in completions])
+        require(not fault, "Beam search returned the wrong beams.", f"The server is wrong: {reply.call} {fault}.")
+        for done, choice in zip(completions, choices_of(reply), strict=True):
+            text = text_of(choice)
+            require(
+                any(is_text_of(lead + text, done.tokens, vocabulary) for lead in ("", " ")),
+                "A beam's text is wrong.",
+                f"The server is wrong: {reply.call} has the text {text!r} for {vocabulary.text(done.tokens)!r}.",
+            )
+        sure += len(beams.sure)
+    witness("some beams were clear of ties", sure)
+    for reply in server.send(
+        [searching(call, 3, ignore_eos=False) for call, best in special if best == vocabulary.eos][:2]
+    ):
+        first = choices_of(reply)[0]
+        require(
+            (text_of(first), first["finish_reason"]) == ("", "stop"),
+            "Beam search returned the wrong beams.",
+            f"The server is wrong: the best beam of {reply.call} ends at once, and it gave {text_of(first)!r}.",
+        )
+
+
+@requirement("disconnect", variants=["stream", "whole"], setup=SERVER, smoke=["stream"])
+def test_disconnect(engine, server, reference, workloads, texts, variant):
+    """When clients hang up, their requests MUST stop and their blocks be freed, and their neighbours MUST be right."""
+    before, longest = server.metrics(), min(engine.facts.max_length, 4096) - 8
+    leaving = [texts.call("completions", 8, longest, variant == "stream", abort_after=6 + row) for row in range(6)]
+    staying = [
+        texts.call("completions", 5 + row, 24, True, arrives=3 * row, **workloads.logprobs()) for row in range(6)
+    ]
+    replies = server.send([*leaving, *staying])
+    assert_served_right(audit_replies(replies[len(leaving) :], reference))
+    witness("the clients hung up in mid-answer", all(reply.cut for reply in replies[: len(leaving)]))
+    gauges = ("vllm:num_requests_running", "vllm:kv_cache_usage_perc")
+    if not before.keys() >= {*gauges, "vllm:generation_tokens"}:
+        raise Unsupported("The server shows no metrics, which alone say whether a request has stopped.")
+    deadline, polls, now = time.monotonic() + ABORT_SECONDS, 0, {}
+    while time.monotonic() < deadline and not (now and all(now[name] <= before[name] + 1e-9 for name in gauges)):
+        # The gauges move only when the engine steps.
+        polls += len(server.send([texts.call("completions", 2, 1)]))
+        time.sleep(0.1)
+        now = server.metrics()
+    made = now["vllm:generation_tokens"] - before["vllm:generation_tokens"] - 24 * len(staying) - polls
+    measure("tokens made for clients that had gone", made)
+    require(
+        made < longest * len(leaving) / 2 and now[gauges[0]] <= before[gauges[0]],
+        "A request went on after its client had gone.",
+        f"The server is wrong: it made {made:.0f} tokens for {len(leaving)} clients that left within 12 each.",
+    )
+    require(
+        now[gauges[1]] <= before[gauges[1]] + 1e-9,
+        "Blocks stay in use after their client has gone.",
+        f"The server is wrong: {now[gauges[1]]:.2%} of the cache is in use, and {before[gauges[1]]:.2%} was before.",
+    )
+
+
+def bad_requests(engine, workloads):
+    stranger = workloads.vocabulary + 10**6
+    return {
+        "a token outside the vocabulary": {"prompt": [3, stranger]},
+        "a negative token": {"prompt": [3, -1]},
+        "an empty prompt": {"prompt": []},
+        "a prompt past the limit": {"prompt": [3] * (engine.facts.max_length + 1)},
+        "a prompt that is a table": {"prompt": {"a": 1}},
+        "an unknown model": {"model": "no such model"},
+        "negative max_tokens": {"max_tokens": -1},
+        "min_tokens above max_tokens": {"min_tokens": 50},
+        "no sample": {"n": 0},
+        "a negative temperature": {"temperature": -1},
+        "a temperature in words": {"temperature": "hot"},
+        "top_p of 0": {"temperature": 1, "top_p": 0},
+        "min_p above 1": {"temperature": 1, "min_p": 2},
+        "a repetition penalty of 0": {"repetition_penalty": 0},
+        "a huge seed": {"temperature": 1, "seed": 2**70},
+        "too many logprobs": {"logprobs": stranger},
+        "a bias outside the vocabulary": {"logit_bias": {stranger: 1}},
+        "a bias on a word": {"logit_bias": {"word": 1}},
+        "an allowed token outside the vocabulary": {"allowed_token_ids": [stranger]},
+        "no allowed token": {"allowed_token_ids": []},
+        "a broken expression": {"structured_outputs": {"regex": "(a"}},
+        "a broken schema": {"structured_outputs": {"json": "{"}},
+        "no choice": {"structured_outputs": {"choice": []}},
+    }
+
+
+def odd_requests(workloads):
+    """A server may serve these or refuse them."""
+    stranger = workloads.vocabulary + 10**6
+    return {
+        "a stop token outside the vocabulary": {"stop_token_ids": [stranger], "min_tokens": 2},
+        "a logprob outside the vocabulary": {"logprob_token_ids": [stranger], "logprobs": 1},
+        "a huge top_k": {"temperature": 1, "top_k": 2**40},
+        "a tiny temperature": {"temperature": 1e-40},
+        "a temperature that is no number": {"temperature": float("nan")},
+        "an empty bad word": {"bad_words": [""]},
+        "an empty stop string": {"stop": [""]},
+    }
+
+
+@requirement("bad-request", setup=SERVER, stage=Stage.MAY_END_ENGINE)
+def test_bad_request(engine, server, reference, workloads, texts):
+    """A bad request MUST get a status in the 400s, and no request may take the engine or its neighbours down."""
+    bad, odd, good = bad_requests(engine, workloads), odd_requests(workloads), texts.call("completions", 4, 4)
+    calls = {name: good.with_options(**options) for name, options in (bad | odd).items()}
+    calls |= {
+        "a body that is not JSON": replace(good, raw=b'{"prompt": '),
+        "a body that is not UTF-8": replace(good, raw=b"\xff"),
+    }
+    wrong, neighbours = {}, []
+    for name, call in calls.items():
+        for stream in BOTH_WAYS:
+            reply, neighbour = server.send([replace(call, stream=stream), texts.call("completions", 4, 4, True)])
+            neighbours.append(neighbour)
+            if not (400 <= reply.status < 500 or (name in odd and reply.status == 200)):
+                wrong[name] = f"For {name}, it gave {reply.status}: {reply.body!r:.200}"
+    assert_served_right(audit_replies(neighbours, reference))
+    # One line, so that a known failure that quotes it cannot hide another request.
+    require(not wrong, f"A bad request was not refused with a 4xx: {', '.join(wrong)}.", *wrong.values())

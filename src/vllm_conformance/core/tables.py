@@ -1,0 +1,37 @@
+"""Nested tables of engine arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Table = Mapping[str, Any]
+
+
+def merged(*tables: Table) -> dict[str, Any]:
+    """Later tables win. Nested tables merge, and None removes an argument."""
+    result: dict[str, Any] = {}
+    for name, value in (item for table in tables for item in table.items()):
+        earlier = result.get(name)
+        below = earlier if isinstance(earlier, Mapping) else {}
+        result[name] = merged(below, value) if isinstance(value, Mapping) else value
+    return {name: value for name, value in result.items() if value is not None}
+
+
+def leaves(table: Table) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            yield from (((name, *path), leaf) for path, leaf in leaves(value))
+        else:
+            yield (name,), value
+
+
+def without(table: Table, other: Table) -> dict[str, Any]:
+    """What is left of a table once the other's names are taken out."""
+    left = {}
+    for name, value in table.items():
+        if name not in other:
+            left[name] = value
+        elif isinstance(value, Mapping) and isinstance(other[name], Mapping) and (rest := without(value, other[name])):
+            left[name] = rest
+    return left

@@ -1,0 +1,64 @@
+"""One HTTP request to a route that generates, and what came back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vllm_conformance.core.errors import Nonconformance, Unsupported
+from vllm_conformance.core.traffic import Request
+
+Json = dict[str, Any]
+Messages = list[dict[str, str]]
+# Not every release or gateway has the other routes.
+REQUIRED_ROUTES = ("completions", "chat")
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    route: str = "completions"
+    stream: bool = False
+    # What the routes that take a conversation get in place of the request's prompt.
+    messages: Messages | None = None
+    # Further prompts that go in the same call, with the same settings.
+    more_prompts: tuple[tuple[int, ...], ...] = ()
+    # Fields that are sent as they are, over those made from the request. None leaves one out.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Sent in place of the whole body.
+    raw: bytes | None = None
+
+    def with_options(self, **options: Any) -> Call:
+        return replace(self, options={**self.options, **options})
+
+    def __str__(self) -> str:
+        options = "".join(f", {name}={value!r:.80}" for name, value in self.options.items())
+        return f"{'a stream from' if self.stream else 'the answer of'} the {self.route} route ({self.request}{options})"
+
+
+@dataclass
+class Reply:
+    call: Call
+    # The HTTP status, or that of the error which a stream ended on.
+    status: int = 0
+    # The answer, or the error. A stream's events are joined into the shape of a whole answer.
+    body: Json = field(default_factory=dict)
+    events: list[Json] = field(default_factory=list)
+    seconds: float = 0.0
+    # The client hung up, as the request's `abort_after` asks.
+    cut: bool = False
+    # The places, among all that the client sent and received, of the sending and of each part of the answer.
+    moments: list[int] = field(default_factory=list)
+
+    @property
+    def answer(self) -> Json:
+        """The body of an answer to a valid request."""
+        if self.status == 200:
+            return self.body
+        said = f"{self.status}: {json.dumps(self.body.get('error', self.body)):.600}"
+        if self.status in (403, 404, 405) and self.call.route not in REQUIRED_ROUTES:
+            raise Unsupported(f"The server has no {self.call.route} route.\nIt answered {said}")
+        verb = "failed on" if self.status >= 500 else "refused"
+        raise Nonconformance(f"The server {verb} a valid request.\nFor {self.call}, it gave {said}")

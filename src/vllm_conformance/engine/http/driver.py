@@ -1,0 +1,146 @@
+"""The drivers that ask a server over HTTP. They patch nothing, and they see neither steps nor probes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from vllm_conformance.core.errors import NO_INSIDE, Crash, Timeout, Unsupported
+from vllm_conformance.core.traffic import Run
+from vllm_conformance.engine.driver import Driver, Launch
+from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.engine.http import description
+from vllm_conformance.engine.http.address import api_key
+from vllm_conformance.engine.http.calls import Call, Reply
+from vllm_conformance.engine.http.client import Client, Unrest
+from vllm_conformance.engine.http.command import option_words
+from vllm_conformance.engine.http.routes import body_of, completions_of
+from vllm_conformance.engine.protocol import Boot, Generate
+from vllm_conformance.process.supervision import POLL_SECONDS, Program
+
+# Assumed of a server that shows no metrics. It only places some prompts' lengths.
+USUAL_BLOCK_SIZE = 16
+
+
+class HttpDriver(Driver):
+    """Asks a server that is already running."""
+
+    name = "endpoint"
+
+    def __init__(self, launch: Launch, url: str, model: str = "") -> None:
+        super().__init__(launch)
+        self.client = Client(url, api_key(), launch.step_timeout)
+        self.model = model
+        self._salt = uuid.uuid4().hex
+        self._spell = cache(self._detokenize)
+
+    def boot(self, boot: Boot) -> EngineFacts:
+        return self._facts(pickle.loads(boot.arguments))
+
+    def _facts(self, arguments: Mapping[str, Any]) -> EngineFacts:
+        """What the server does not say is taken to be as the arguments have it."""
+        served = next(each for each in description.served_models(self.client) if self.model in ("", each.name))
+        self.model, cache = served.name, description.cache_settings(self.client)
+        numbers = {name: int(value) for name, value in cache.items() if value.isdigit()}
+        return EngineFacts(
+            dtype=arguments["dtype"],
+            block_size=numbers.get("block_size") or arguments.get("block_size", USUAL_BLOCK_SIZE),
+            max_length=served.max_length or arguments["max_model_len"],
+            max_sequences=arguments["max_num_seqs"],
+            prefill_chunk=arguments["max_num_batched_tokens"] if arguments["enable_chunked_prefill"] else None,
+            prefix_caching=cache.get("enable_prefix_caching") == "True",
+            tensor_parallel_size=arguments.get("tensor_parallel_size", 1),
+            ranks=(),
+            kv_cache_dtype=cache.get("cache_dtype", "auto"),
+            kv_cache_blocks=numbers.get("num_gpu_blocks"),
+        )
+
+    def generate(self, workload: Generate) -> Run:
+        if workload.watch or any(request.adapter for request in workload.requests):
+            raise Unsupported(NO_INSIDE)
+        # vLLM gives prompt logprobs only in a whole answer.
+        calls = [Call(request, stream=request.prompt_logprobs is None) for request in workload.requests]
+        # Under a new salt, nothing that was served before is found in the prefix cache.
+        self._salt = self._salt if workload.keep_prefixes else uuid.uuid4().hex
+        before = description.metrics(self.client)
+        replies, _ = self.send([call.with_options(cache_salt=self._salt) for call in calls])
+        counters = {name: value - before.get(name, 0) for name, value in description.metrics(self.client).items()}
+        return Run(
+            tuple(done for row, reply in enumerate(replies) for done in completions_of(reply, row)), (), counters
+        )
+
+    def send(self, calls: Sequence[Call], watch_health: bool = False) -> tuple[list[Reply], Unrest]:
+        bodies = [call.raw or json.dumps(body_of(call, self.model, self._spell)).encode() for call in calls]
+        with self.launch.progress.during("serving", f"waiting for {self.launch.name}") as waiting:
+            replies, unrest = self.client.send(list(zip(calls, bodies, strict=True)), waiting, watch_health)
+        if failed := next((reply for reply in replies if reply.status >= 500), None):
+            self._require_alive(failed)
+        return replies, unrest
+
+    def _require_alive(self, failed: Reply) -> None:
+        if self.client.fetch("/health") is None:
+            raise Crash(
+                f"The server's engine died.\nFor {failed.call}, it gave {failed.status}: {failed.body['error']:.600}"
+            )
+
+    def _detokenize(self, tokens: Sequence[int]) -> str:
+        text = description.field_of(self.client, "/detokenize", "prompt", {"model": self.model, "tokens": tokens})
+        if text is None:
+            raise Unsupported("The server has no /detokenize route, which the check needs to write tokens as text.")
+        return str(text)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        raise Unsupported(NO_INSIDE)
+
+    def end(self, gently: bool) -> None:
+        pass
+
+
+class ServerDriver(HttpDriver):
+    """Starts vLLM's server, with its own processes and scheduling."""
+
+    name = "server"
+
+    def __init__(self, launch: Launch, command: Sequence[str], server_arguments: Mapping[str, Any]) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        super().__init__(launch, f"http://127.0.0.1:{port}")
+        self._command, self._own = command, {**server_arguments, "host": "127.0.0.1", "port": port}
+        self._program: Program | None = None
+
+    def boot(self, boot: Boot) -> EngineFacts:
+        launch, arguments = self.launch, pickle.loads(boot.arguments)
+        # The server keeps its statistics unless told not to, and has no word for keeping them.
+        options = {name: value for name, value in arguments.items() if name not in ("model", "disable_log_stats")}
+        words = [arguments["model"] if word == "{model}" else word for word in self._command]
+        words += [word for option in (options | self._own).items() for word in option_words(*option)]
+        # Or a vLLM source tree in the current folder would replace the installed vLLM.
+        environment = {"PYTHONSAFEPATH": "1", **launch.environment}
+        self._program = program = launch.launcher.execute([sys.executable, "-m", *words], environment, launch.log)
+        deadline = time.monotonic() + launch.boot_timeout
+        with launch.progress.during("boot", f"booting {launch.name}") as waiting:
+            while not self._is_up():
+                waiting()
+                if (status := program.exit_status()) is not None:
+                    raise Crash(f"The server's process died.\nCause: exit status {status}.")
+                if time.monotonic() > deadline:
+                    raise Timeout(f"The server hung.\nIt was not up after {launch.boot_timeout:g} s.")
+                time.sleep(POLL_SECONDS)
+        return self._facts(arguments)
+
+    def _is_up(self) -> bool:
+        with contextlib.suppress(Crash, Timeout):
+            return self.client.fetch("/health") is not None
+        return False
+
+    def end(self, gently: bool) -> None:
+        if self._program:
+            self._program.end()

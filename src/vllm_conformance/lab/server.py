@@ -1,0 +1,43 @@
+"""The checks' handle on an engine's HTTP side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.engine.driver import Driver
+from vllm_conformance.engine.facts import GivenArguments
+from vllm_conformance.engine.http import description
+from vllm_conformance.engine.http.calls import Call, Reply
+from vllm_conformance.engine.http.client import Unrest
+from vllm_conformance.engine.http.driver import HttpDriver
+
+
+class Server:
+    def __init__(self, driving: Callable[[], AbstractContextManager[Driver]], given: GivenArguments) -> None:
+        self._driving = driving
+        # All that the user started it with.
+        self.arguments = given.engine | given.server
+
+    def send(self, calls: Sequence[Call]) -> list[Reply]:
+        """All at once, but for each request's `arrives`."""
+        with self._http() as driver:
+            return driver.send(calls)[0]
+
+    def timed(self, call: Call) -> tuple[Reply, Unrest]:
+        with self._http() as driver:
+            [reply], unrest = driver.send([call], watch_health=True)
+        return reply, unrest
+
+    def metrics(self) -> dict[str, float]:
+        """Empty if the server shows none."""
+        with self._http() as driver:
+            return description.metrics(driver.client)
+
+    @contextmanager
+    def _http(self) -> Iterator[HttpDriver]:
+        with self._driving() as driver:
+            if not isinstance(driver, HttpDriver):
+                raise SuiteError("The check asks a server, so it needs a set-up that is `served`.")
+            yield driver

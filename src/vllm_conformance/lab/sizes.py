@@ -1,0 +1,46 @@
+"""How large an engine the suite asks for. A size that is not stated follows those that are."""
+
+from __future__ import annotations
+
+from vllm_conformance.core.tables import Table
+from vllm_conformance.models.checkpoint import Checkpoint
+
+MAX_LENGTH, MAX_SEQUENCES, PREFILL_CHUNK = 640, 72, 192
+LARGE_SEQUENCES, LARGE_CHUNK = 512, 2048
+# The power of two that a long context crosses, and the room beyond it.
+LONG_CONTEXT = {"smoke": 2**13, "standard": 2**13, "release": 2**15}
+BEYOND = 256
+TINY_KV_CACHE_BYTES, REAL_KV_CACHE_BYTES = 2**27, 2**31
+# With one of these, the user sizes the cache.
+CACHE_SIZES = {"gpu_memory_utilization", "num_gpu_blocks_override"}
+TOKENS_A_ROW = 160
+
+
+def length(chosen: Table, long_context_of: str | None) -> int:
+    """Room to cross the chunk and two blocks, however large they were chosen, and that profile's long context."""
+    return int(
+        max(
+            MAX_LENGTH,
+            MAX_LENGTH - PREFILL_CHUNK + chosen.get("max_num_batched_tokens", 0),
+            2 * chosen.get("block_size", 0) + 128,
+            LONG_CONTEXT[long_context_of] + BEYOND if long_context_of else 0,
+        )
+    )
+
+
+def arguments(stated: Table, length: int, large: bool) -> dict[str, int]:
+    """vLLM wants a step to have room for a token of each row, and for a whole prompt if it may not split one."""
+    rows, chunk = (LARGE_SEQUENCES, LARGE_CHUNK) if large else (MAX_SEQUENCES, PREFILL_CHUNK)
+    whole = length if stated.get("enable_chunked_prefill") is False else 0
+    return {
+        "max_model_len": length,
+        "max_num_seqs": min(rows, stated.get("max_num_batched_tokens", rows)),
+        "max_num_batched_tokens": max(chunk, whole, stated.get("max_num_seqs", 0)),
+    }
+
+
+def cache_bytes(checkpoint: Checkpoint, tiny: bool, dtype: str, length: int, rows: int) -> int:
+    # Recurrent state takes room for each row, however short it is.
+    least = TINY_KV_CACHE_BYTES * -(-rows // MAX_SEQUENCES) if tiny else REAL_KV_CACHE_BYTES
+    tokens = max(2 * length, rows * TOKENS_A_ROW)
+    return max(least, tokens * checkpoint.cache_values_per_token * (4 if dtype == "float32" else 2))
