@@ -100,12 +100,18 @@ def test_large_batch(engine, reference, workloads):
 
 
 def more_than_fits(engine, workloads, **settings):
-    """Long and short requests that end just before a block, so that the cache runs out as they all take another."""
-    facts = engine.facts
-    block, room = facts.block_size, facts.max_length - 40
-    lengths = [max(1, tokens // block) * block - 16 for tokens in (room, 900, 300, 150) if block <= room] or [room]
-    rounds = facts.kv_cache_blocks // sum(-(-length // block) for length in lengths) + 1
-    return [workloads.request(length, 40, **settings) for length in lengths * rounds]
+    """Requests for more blocks than there are. Most have just entered their last, and the others are near its end."""
+    facts, window = engine.facts, engine.checkpoint.window
+    block, blocks = facts.block_size, facts.kv_cache_blocks
+    each = -(-blocks // facts.max_sequences)
+    lengths = [
+        each * block - 8 if row % 4 == 0 else (each - 1) * block + 2 for row in range(blocks * 11 // 10 // each + 1)
+    ]
+    # The first must still be there when the last has had its turn.
+    steps = 16 + 2 * sum(lengths) // (facts.prefill_chunk or sum(lengths))
+    if each * block > (window or facts.max_length) or each * block + steps > facts.max_length:
+        raise Unsupported(f"The engine's arguments allow {facts.max_sequences} sequences, which cannot fill its cache.")
+    return [workloads.request(length, steps, **settings) for length in (facts.max_length - steps, *lengths)]
 
 
 @requirement("full-cache", setup=SCARCE)
@@ -136,7 +142,7 @@ def test_recompile(engine, workloads, variant):
         engine.generate([Request(request.prompt[:9], **request.settings()) for request in batches[0][:rows] * 2][:rows])
     engine.compilations()
     for batch in batches:
-        engine.generate(batch)
+        engine.generate(batch, keep_prefixes=True)
     compiled = engine.compilations()
     measure("compilations", len(compiled))
     require(

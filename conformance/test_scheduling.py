@@ -1,6 +1,7 @@
 """On a busy engine, each request gets what it would get alone."""
 
 from dataclasses import replace
+from itertools import permutations
 
 from vllm_conformance.api import (
     FORMS,
@@ -73,7 +74,7 @@ def witness_churn(run):
     spans = [(done.steps[0], done.steps[-1]) for done in run.completions]
     first_end = min(end for _, end in spans)
     witness("a request arrived after another had left", any(start > first_end for start, _ in spans))
-    witness("requests were served together", sum(start < first_end for start, _ in spans) > 1)
+    witness("requests were served together", any(one[0] <= other[0] < one[1] for one, other in permutations(spans, 2)))
 
 
 def serve_side_by_side(engine, reference, workloads, field, form):

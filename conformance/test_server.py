@@ -103,6 +103,27 @@ def test_fields(server, reference, workloads, texts, variant):
         assert_seeds_repeat(*(assert_answered_right(server, reference, zeros) for _ in range(2)))
 
 
+@requirement("likeliest", variants=TOKEN_ROUTES, setup=SERVER)
+def test_likeliest(server, reference, texts, variant):
+    """The tokens that are listed as the likeliest MUST be those, even when another one was drawn."""
+    counts = [(count, stream) for count in (1, 2, 5) for stream in BOTH_WAYS * 6]
+    replies = server.send([texts.call(variant, 4, 1, stream, logprobs=count, **HOT) for count, stream in counts])
+    completions = [done for reply in replies for done in completions_of(reply, every_place=True)]
+    exact, rounded = reference.next_logprobs([done.request.prompt for done in completions])
+    shown = False
+    for reply, done, row, noise in zip(replies, completions, exact, abs(rounded - exact).max(axis=1), strict=True):
+        ranked = sorted(row, reverse=True)
+        due = set((row > ranked[done.request.logprobs] + 4 * noise).nonzero()[0].tolist())
+        missing = due - set(done.logprobs.ids[0].tolist() if done.logprobs else ())
+        require(
+            not missing,
+            "A token is missing from the list of the likeliest.",
+            f"The server is wrong: {reply.call} drew token {done.tokens[0]}, and does not list {sorted(missing)}.",
+        )
+        shown |= len(due) == done.request.logprobs and done.tokens[0] not in due
+    witness("a token was drawn from outside the likeliest, which were clear of ties", shown)
+
+
 @requirement("samples", variants=TOKEN_ROUTES, setup=SERVER)
 def test_samples(server, reference, workloads, texts, variant):
     """With `n` above 1, or several prompts, every choice MUST come back under its own index, whenever it stops."""

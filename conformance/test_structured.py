@@ -13,7 +13,6 @@ from vllm_conformance.api import (
     Mistake,
     Request,
     Setup,
-    Unsupported,
     assert_each_distributed_right,
     assert_seeds_repeat,
     assert_served_right,
@@ -112,7 +111,7 @@ def test_regex(engine, reference, texts):
 
 def assert_keywords_hold(engine, reference, workloads, texts, group):
     # vLLM settles on a grammar engine at its first constraint, and a server's first is seldom an unusual one.
-    engine.generate([free_running(texts, LETTERS, max_tokens=1)])
+    assert_served_right(reference.audit(engine.generate([free_running(texts, RECORD, max_tokens=3)])))
     rows = []
     for keyword in keyword_groups()[group]:
         for place, constraint in keyword.places():
@@ -130,16 +129,15 @@ def assert_keywords_hold(engine, reference, workloads, texts, group):
     # One line, so that a known failure that quotes it cannot hide another keyword.
     require(not broken, f"An accepted schema was broken: {', '.join(sorted(broken))}.", *broken.values())
     served = tuple(done for done in run.completions if done.finish_reason != REFUSED)
-    if not served:
-        raise Unsupported("vLLM refuses every schema of the group, as it may.")
     measure("documents", len(served))
-    assert_constrained(reference.audit(replace(run, completions=served), [Mistake.NO_PROCESSING]), texts)
+    if served:
+        assert_constrained(reference.audit(replace(run, completions=served), [Mistake.NO_PROCESSING]), texts)
     witness("each keyword was refused or gave a whole document", finished | refused == {name for name, *_ in rows})
 
 
 @requirement("schema", variants=keyword_groups(), setup=TEXT)
 def test_schema(engine, reference, workloads, texts, variant):
-    """A document MUST satisfy each keyword of an accepted schema, however the model is biased toward breaking it."""
+    """A schema MUST be refused, or else be satisfied however the model is biased toward breaking it."""
     assert_keywords_hold(engine, reference, workloads, texts, variant)
 
 

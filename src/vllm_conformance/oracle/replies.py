@@ -19,6 +19,8 @@ from vllm_conformance.oracle.text import due_ending, is_text_of
 
 # These name an answer, or depend on when it was asked for.
 INCIDENTAL = ("id", "request_id", "object", "created", "system_fingerprint", "metrics", "prompt_tokens_details")
+# With `echo`, vLLM adds one of these unasked to a whole answer, and the other to a stream.
+UNASKED = ("prompt_logprobs", "prompt_token_ids")
 # Two servings of a request round differently. A logprob at the wrong position is off by far more.
 SAME_LOGPROB = 0.75
 
@@ -111,24 +113,25 @@ def _stream_faults(reply: Reply) -> Iterator[str]:
 
 def assert_stream_joins(stream: Reply, whole: Reply) -> None:
     """For two servings of one call whose tokens are beyond doubt."""
-    fault = next(_differences("answer", stream.answer, whole.answer), None)
+    ignored = INCIDENTAL + (UNASKED if stream.call.options.get("echo") else ())
+    fault = next(_differences("answer", stream.answer, whole.answer, ignored), None)
     require(
         not fault, "A stream does not join to the whole answer.", f"The server is wrong: in {stream.call}, {fault}."
     )
     evidence.witness("the answer came in parts", stream.events)
 
 
-def _differences(path: str, streamed: Any, whole: Any) -> Iterator[str]:
+def _differences(path: str, streamed: Any, whole: Any, ignored: Collection[str]) -> Iterator[str]:
     if isinstance(streamed, dict) and isinstance(whole, dict):
         # Which tokens are the likeliest may differ by rounding.
-        for name in sorted((streamed.keys() | whole.keys()) - {*INCIDENTAL, "top_logprobs"}):
-            yield from _differences(f"{path}.{name}", streamed.get(name), whole.get(name))
+        for name in sorted((streamed.keys() | whole.keys()) - {*ignored, "top_logprobs"}):
+            yield from _differences(f"{path}.{name}", streamed.get(name), whole.get(name), ignored)
         ours, theirs = (len(each.get("top_logprobs") or ()) for each in (streamed, whole))
         if ours != theirs:
             yield f"{path}.top_logprobs has {ours} entries, and the whole answer's has {theirs}"
     elif isinstance(streamed, list) and isinstance(whole, list) and len(streamed) == len(whole) and not _flat(whole):
         for index, pair in enumerate(zip(streamed, whole, strict=True)):
-            yield from _differences(f"{path}[{index}]", *pair)
+            yield from _differences(f"{path}[{index}]", pair[0], pair[1], ignored)
     elif isinstance(streamed, float) and isinstance(whole, float):
         if not abs(streamed - whole) <= SAME_LOGPROB:
             yield f"{path} is {streamed:.3g}, and the whole answer has {whole:.3g}"

@@ -37,7 +37,6 @@ def assert_no_stall(timings: Sequence[Timing], headline: str) -> None:
     evidence.witness("requests were timed", timings)
     for timing in timings:
         evidence.measure("first request / limit", timing.first / timing.limit)
-        evidence.measure("longest stall in seconds that would pass", timing.limit - timing.repeat)
         if RATIO * timing.repeat + FLOOR_SECONDS < timing.first <= timing.limit:
             evidence.note(f"{timing.what} took {timing.first:.2f} s while the host was busy, so it is not judged")
     stalls = [

@@ -101,7 +101,7 @@ DRAFT_MODEL = Feature(
 
 def _scarce_cache(plain: PlainEngine) -> Arguments:
     """More blocks than a byte can count, and few enough to fill."""
-    return {"max_model_len": 2048, "num_gpu_blocks_override": max(300, 2**15 // plain.facts.block_size)}
+    return {"max_model_len": 2048, "num_gpu_blocks_override": max(300, 2**13 // plain.facts.block_size)}
 
 
 SCARCE_CACHE = replace(FEW_BLOCKS, name="scarce-cache", engine_args=_scarce_cache)

@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -66,8 +67,11 @@ class HttpDriver(Driver):
     def generate(self, workload: Generate) -> Run:
         if workload.watch or any(request.adapter for request in workload.requests):
             raise Unsupported(NO_INSIDE)
-        # vLLM gives prompt logprobs only in a whole answer.
-        calls = [Call(request, stream=request.prompt_logprobs is None) for request in workload.requests]
+        # vLLM gives prompt logprobs only in a whole answer, of which an abort would leave nothing.
+        calls = [
+            Call(request, stream=True) if request.prompt_logprobs is None else Call(replace(request, abort_after=None))
+            for request in workload.requests
+        ]
         # Under a new salt, nothing that was served before is found in the prefix cache.
         self._salt = self._salt if workload.keep_prefixes else uuid.uuid4().hex
         before = description.metrics(self.client)

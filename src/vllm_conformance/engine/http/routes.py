@@ -31,7 +31,8 @@ class Route:
     def fields(self, call: Call, settings: Json) -> Json:
         raise NotImplementedError
 
-    def logprobs(self, reported: Json) -> list[dict[int, float]]:
+    def logprobs(self, reported: Json) -> list[tuple[float, dict[int, float]]]:
+        """For each position, the logprob of its token, and those of the tokens that are listed as the likeliest."""
         raise NotImplementedError
 
     def join(self, events: Sequence[Json]) -> Json:
@@ -53,9 +54,9 @@ class Completions(Route):
         prompts = [call.request.prompt, *call.more_prompts]
         return {"prompt": prompts if call.more_prompts else prompts[0], **settings, **TOKEN_IDS, **_usage(call)}
 
-    def logprobs(self, reported: Json) -> list[dict[int, float]]:
-        rows = zip(reported["top_logprobs"], reported["tokens"], reported["token_logprobs"], strict=True)
-        return [{_id(name): value for name, value in (top | {token: own}).items()} for top, token, own in rows]
+    def logprobs(self, reported: Json) -> list[tuple[float, dict[int, float]]]:
+        rows = zip(reported["token_logprobs"], reported["top_logprobs"], strict=True)
+        return [(own, {_id(name): value for name, value in top.items()}) for own, top in rows]
 
 
 class Chat(Route):
@@ -66,9 +67,12 @@ class Chat(Route):
         logprobs = {} if count is None else {"logprobs": True, "top_logprobs": count}
         return {"messages": call.messages, **settings, **logprobs, **TOKEN_IDS, **_usage(call)}
 
-    def logprobs(self, reported: Json) -> list[dict[int, float]]:
+    def logprobs(self, reported: Json) -> list[tuple[float, dict[int, float]]]:
         return [
-            {_id(each.get("token_id", each.get("token"))): each["logprob"] for each in (*row["top_logprobs"], row)}
+            (
+                row["logprob"],
+                {_id(each.get("token_id", each.get("token"))): each["logprob"] for each in row["top_logprobs"]},
+            )
             for row in reported["content"]
         ]
 
@@ -126,13 +130,17 @@ def body_of(call: Call, model: str, spell: Spell) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def completions_of(reply: Reply, row: int = 0) -> list[Completion]:
-    """A completion for each choice, from an answer that holds token ids."""
+def completions_of(reply: Reply, row: int = 0, every_place: bool = False) -> list[Completion]:
+    """A completion for each choice, from an answer that holds token ids.
+
+    On some routes vLLM gives the last place among the likeliest to the token that it drew. One requirement looks at
+    `every_place`. The others leave that place out, or the one fault would fail them all.
+    """
     call, request = reply.call, reply.call.request
     if request.structured_outputs and reply.status == 400:
         return [Completion(request, row, (), REFUSED)]
     try:
-        return list(_completions(reply, row))
+        return list(_completions(reply, row, every_place or call.route == "completions"))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise malformed(call, f"cannot be read ({type(error).__name__}: {error})") from error
 
@@ -141,7 +149,7 @@ def malformed(call: Call, fault: str) -> Nonconformance:
     return Nonconformance(f"The server's answer is malformed.\nThe server is wrong: {call} {fault}.")
 
 
-def _completions(reply: Reply, row: int) -> Iterator[Completion]:
+def _completions(reply: Reply, row: int, every_place: bool) -> Iterator[Completion]:
     call, answer = reply.call, reply.answer
     prompts, samples = [call.request.prompt, *call.more_prompts], call.request.n
     choices = sorted(answer["choices"], key=lambda choice: int(choice["index"]))
@@ -152,16 +160,23 @@ def _completions(reply: Reply, row: int) -> Iterator[Completion]:
         prompt, tokens = prompts[choice["index"] // samples], tuple(choice["token_ids"] or ())
         if call.messages:  # The server renders the prompt.
             prompt = tuple(answer.get("prompt_token_ids") or prompt)
-        reported = choice.get("logprobs")
+        request, positions = replace(call.request, prompt=prompt), []
+        for at, (own, top) in enumerate(
+            ROUTES[call.route].logprobs(choice["logprobs"]) if choice.get("logprobs") else ()
+        ):
+            if call.request.logprobs and not every_place:
+                request = replace(request, logprobs=call.request.logprobs - 1)
+                top = dict(sorted(top.items(), key=lambda entry: -entry[1])[:-1])
+            positions.append(top | dict.fromkeys(tokens[at : at + 1], own))
         of_prompt = choice.get("prompt_logprobs") or answer.get("prompt_logprobs") or ()
         rows = [{int(token): entry["logprob"] for token, entry in entries.items()} for entries in of_prompt[1:]]
         yield Completion(
-            replace(call.request, prompt=prompt),
+            request,
             row,
             tokens,
             choice.get("finish_reason"),
             (reply.moments[0], *[reply.moments[-1]] * (len(tokens) - 1)),
-            Logprobs.of(ROUTES[call.route].logprobs(reported), tokens) if reported else None,
+            Logprobs.of(positions, tokens),
             Logprobs.of(rows, prompt[1:]),
         )
 
