@@ -59,7 +59,7 @@ def survey(engine, workloads):
 
 @requirement("first", variants=KINDS, setup=COLD_SERVER, stage=Stage.UNTOUCHED_ENGINE)
 def test_first(engine, workloads, variant):
-    """The first request of this kind MUST NOT take longer than three times its repeats and half a second more."""
+    """The first request of this kind MUST take at most three times its repeats and a quarter of a second more."""
     assert_no_stall(survey(engine, workloads)["first", variant], "The first request of its kind stalled.")
 
 

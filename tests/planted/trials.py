@@ -6,11 +6,13 @@ import json
 import os
 import re
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from planted_faults.catalogue import ENDPOINT
+from serving import served
 
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
@@ -18,6 +20,7 @@ from vllm_conformance.engine import environment
 from vllm_conformance.lab.host import Host
 
 PLUGIN_FOLDER = Path(__file__).resolve().parent
+_servers = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -29,13 +32,26 @@ def bench():
         mock.patch.dict(os.environ, PYTHONPATH=path),
         mock.patch.object(environment, "NO_SWITCH", no_switch),
         Host.shared(environment.base_environment(1)),
+        _servers,
     ):
+        _servers.callback(endpoint.cache_clear)
         yield
 
 
-def trial(planted, model, mode, requirements, plugins=()):
+@cache
+def endpoint():
+    """One server for all the trials of a bench."""
+    return _servers.enter_context(served())
+
+
+def trial(planted, model, mode, requirements, plugins=(), options=()):
     """Each requirement's line of the report, at bf16. An empty `planted` leaves vLLM clean."""
-    arguments = ["run", "--backend=cpu", f"--model={model}", f"--mode={mode}", "--dtype=bfloat16"]
+    arguments = ["run", "--backend=cpu", f"--model={model}", "--dtype=bfloat16", *options]
+    if mode == ENDPOINT:
+        endpoint().fault_file.write_text(planted)
+        arguments += ["--mode=eager", f"--endpoint={endpoint().url}"]
+    else:
+        arguments += [f"--mode={mode}"]
     arguments += [f"--check={requirement}" for requirement in requirements]
     with (
         tempfile.TemporaryDirectory() as report,

@@ -12,7 +12,7 @@ from vllm_conformance.engine.http.client import Unrest
 from vllm_conformance.oracle.assertions import require
 
 # A stall is longer than this multiple of the repeats, plus these seconds, on a quiet host.
-RATIO, FLOOR_SECONDS = 3.0, 0.5
+RATIO, FLOOR_SECONDS = 3.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ class Timing:
         (reply, unrest), *repeats = servings
         repeat = statistics.median(each.seconds for each, _ in repeats)
         worsened = max(1.0, unrest.crowding / statistics.median(each.crowding for _, each in repeats))
-        return cls(
-            what, reply.seconds, repeat, RATIO * repeat * worsened + FLOOR_SECONDS * unrest.crowding + 2 * unrest.pause
-        )
+        return cls(what, reply.seconds, repeat, RATIO * repeat * worsened + FLOOR_SECONDS + 2 * unrest.pause)
 
 
 def assert_no_stall(timings: Sequence[Timing], headline: str) -> None:

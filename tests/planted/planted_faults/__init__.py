@@ -19,6 +19,9 @@ AREAS = (
     "speculation",
     "parallel",
     "ignored_options",
+    "context",
+    "structured",
+    "server",
     "operational",
 )
 for area in AREAS:

@@ -7,6 +7,8 @@ from functools import partial
 FAULTS = {}
 # For tests of the harness; they are not counted as faults.
 HARNESS_PLANTS = {}
+# In place of a mode: the fault is planted in the front end of a server that is already running.
+ENDPOINT = "endpoint"
 CATCHES = ("fail", "crash", "timeout", "blocked")
 
 

@@ -14,6 +14,7 @@ PARALLEL = ("parallel.parity", "parallel.sampling", "parallel.mode")
 @variant("speculation-dropped", {"speculative_config": None}, "speculation.greedy-ngram", "speculation.greedy-draft")
 @variant("block-limit-dropped", {"num_gpu_blocks_override": None}, "scheduling.preemption")
 @variant("sequence-limit-replaced", {"max_num_seqs": 32}, "batch.max-num-seqs-1", "batch.around-64")
+@variant("chunk-size-replaced", {"max_num_batched_tokens": 2048}, "mode.arguments")
 @variant("lora-slots-replaced", {"max_loras": 2}, "lora.several")
 def argument_replaced(values):
     """An argument is replaced, without a word, before the configuration is built."""

@@ -10,6 +10,12 @@ ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
 INPUT_BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
 RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
 SAMPLER = "vllm.v1.sample.sampler:Sampler"
+_replaced = []
+
+
+def undo():
+    while _replaced:
+        setattr(*_replaced.pop())
 
 
 def around(target):
@@ -25,6 +31,7 @@ def around(target):
             return replacement(original, *args, **kwargs)
 
         static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        _replaced.append((owner, name, inspect.getattr_static(owner, name)))
         setattr(owner, name, staticmethod(patched) if static else patched)
         return replacement
 
