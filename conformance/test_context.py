@@ -83,7 +83,8 @@ def large_batches(engine, workloads, **settings):
     sizes = sorted({min(most, size) for rows in ROWS for size in (rows, rows + 1)} | {most})
     note(f"batches of {', '.join(map(str, sizes))}")
     rows = [{}, {"repetition_penalty": 1.3}, {}, {"frequency_penalty": -1.0}, {"temperature": 1.0, "top_k": 3}]
-    steps = max(5, 10 * most // (facts.prefill_chunk or 10 * most))
+    # With so many rows, some would pass the limit for a request by one unlucky position if they had only a few.
+    steps = max(12, 10 * most // (facts.prefill_chunk or 10 * most))
     return [
         [workloads.request(workloads.between(1, 4), steps, **rows[row % 5], **settings) for row in range(size)]
         for size in sizes
@@ -129,6 +130,7 @@ def test_full_cache(engine, reference, workloads):
     setup={"long": LARGE, "large-batch": LARGE, "full-cache": SCARCE},
     stage=Stage.UNTOUCHED_ENGINE,
     inside=True,
+    costly=True,
 )
 def test_recompile(engine, workloads, variant):
     """Once a small batch has been served, these shapes MUST compile nothing: the warmup's buckets reach them."""

@@ -14,14 +14,17 @@ from vllm_conformance.api import (
     assert_served_right,
     assert_stream_joins,
     audit_replies,
+    bad_requests,
     choices_of,
     completions_of,
     features,
     is_text_of,
     measure,
     note,
+    odd_requests,
     require,
     requirement,
+    scenes,
     search_beams,
     text_of,
     witness,
@@ -143,39 +146,6 @@ def test_samples(server, reference, workloads, texts, variant):
         {len(entry.completion.tokens) for entry in audit if entry.completion.row == row} for row in range(len(calls))
     ]
     witness("samples stopped at different steps", any(len(each) > 1 for each in lengths))
-
-
-def scenes(texts, route):
-    """Dictated outputs, each with the options that make its text hard to get right."""
-    texts.require_any_text()
-    vocabulary = texts.vocabulary
-    eos, (third,) = vocabulary.eos, vocabulary.spelling("z")
-    special = min(vocabulary.specials - {eos}, default=eos)
-    pair, token = next(
-        (piece.decode(), token)
-        for piece, token in vocabulary.ids.items()
-        if len(piece) == len(set(piece)) == 2 and piece.islower() and piece.isalpha() and not set(piece) & set(b"xyz")
-    )
-
-    def scene(*parts, stop=None, **settings):
-        return texts.dictated(route, *parts, **settings).with_options(**({"stop": stop} if stop else {}))
-
-    plain = [scene("x€y"), scene("é😀"), scene("x€", max_tokens=3), scene("x", max_tokens=1), scene("x", special, "y")]
-    stopping = [
-        scene("xy", eos, "z", ignore_eos=False),
-        scene("xyzw", stop_token_ids=(third,)),
-        scene("uvwxyz", stop=["wx"]),
-        scene("uvwxyz", stop=["yz"]),
-        scene("uvwxyz", stop=["u"]),
-        scene("uvwxyz", stop=["vwxq", "zq"]),
-        scene("x€y", stop=["€"]),
-        scene("x", token, "y", stop=[pair[0]]),
-        scene("x", token, "y", stop=[pair[1], pair[0]]),
-        scene("uvwxyz", stop=["v", "y"], min_tokens=3),
-        scene("uvwxyz", stop=["vw"], min_tokens=2),
-    ]
-    kept = [call.with_options(include_stop_str_in_output=True) for call in stopping]
-    return [*plain, *stopping, *kept, *(call.with_options(skip_special_tokens=False) for call in (plain[-1], kept[0]))]
 
 
 @requirement("text", variants=TEXT_ROUTES, setup=SERVER, smoke=["completions"])
@@ -384,53 +354,11 @@ def test_disconnect(engine, server, reference, workloads, texts, variant):
     )
 
 
-def bad_requests(engine, workloads):
-    stranger = workloads.vocabulary + 10**6
-    return {
-        "a token outside the vocabulary": {"prompt": [3, stranger]},
-        "a negative token": {"prompt": [3, -1]},
-        "an empty prompt": {"prompt": []},
-        "a prompt past the limit": {"prompt": [3] * (engine.facts.max_length + 1)},
-        "a prompt that is a table": {"prompt": {"a": 1}},
-        "an unknown model": {"model": "no such model"},
-        "negative max_tokens": {"max_tokens": -1},
-        "min_tokens above max_tokens": {"min_tokens": 50},
-        "no sample": {"n": 0},
-        "a negative temperature": {"temperature": -1},
-        "a temperature in words": {"temperature": "hot"},
-        "top_p of 0": {"temperature": 1, "top_p": 0},
-        "min_p above 1": {"temperature": 1, "min_p": 2},
-        "a repetition penalty of 0": {"repetition_penalty": 0},
-        "a huge seed": {"temperature": 1, "seed": 2**70},
-        "too many logprobs": {"logprobs": stranger},
-        "a bias outside the vocabulary": {"logit_bias": {stranger: 1}},
-        "a bias on a word": {"logit_bias": {"word": 1}},
-        "an allowed token outside the vocabulary": {"allowed_token_ids": [stranger]},
-        "no allowed token": {"allowed_token_ids": []},
-        "a broken expression": {"structured_outputs": {"regex": "(a"}},
-        "a broken schema": {"structured_outputs": {"json": "{"}},
-        "no choice": {"structured_outputs": {"choice": []}},
-    }
-
-
-def odd_requests(workloads):
-    """A server may serve these or refuse them."""
-    stranger = workloads.vocabulary + 10**6
-    return {
-        "a stop token outside the vocabulary": {"stop_token_ids": [stranger], "min_tokens": 2},
-        "a logprob outside the vocabulary": {"logprob_token_ids": [stranger], "logprobs": 1},
-        "a huge top_k": {"temperature": 1, "top_k": 2**40},
-        "a tiny temperature": {"temperature": 1e-40},
-        "a temperature that is no number": {"temperature": float("nan")},
-        "an empty bad word": {"bad_words": [""]},
-        "an empty stop string": {"stop": [""]},
-    }
-
-
 @requirement("bad-request", setup=SERVER, stage=Stage.MAY_END_ENGINE)
 def test_bad_request(engine, server, reference, workloads, texts):
     """A bad request MUST get a status in the 400s, and no request may take the engine or its neighbours down."""
-    bad, odd, good = bad_requests(engine, workloads), odd_requests(workloads), texts.call("completions", 4, 4)
+    bad, odd = bad_requests(workloads.vocabulary, engine.facts.max_length), odd_requests(workloads.vocabulary)
+    good = texts.call("completions", 4, 4)
     calls = {name: good.with_options(**options) for name, options in (bad | odd).items()}
     calls |= {
         "a body that is not JSON": replace(good, raw=b'{"prompt": '),

@@ -3,16 +3,21 @@ collect_ignore = ["vendor"]
 # These boot engines. Started first, they leave the quick files to fill the end of a run on two workers.
 SLOWEST_FIRST = (
     "planted_faults",
-    "caches",
     "end_to_end",
+    "endpoint",
     "supervision",
-    "vendor_plugin",
     "release_flow",
-    "exploration",
+    "vendor_plugin",
+    "caches",
+    "long_models",
     "releases",
     "score_cache",
     "recipes",
 )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: left to `tox -e long-tests`, so that `tox -e tests` stays short")
 
 
 def pytest_collection_modifyitems(items):

@@ -96,6 +96,7 @@ def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_one
     assert was_warm[1:] == [True, False]
 
 
+@pytest.mark.long
 def test_kept_graphs_and_scores_are_used_and_hide_no_change_that_leaves_the_build_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("VC_CACHE", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -33,7 +33,7 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     assert "known failures" in result.stdout
 
     boots = [(cell["cell"], cell["setup"]) for cell in records(tmp_path, "cell")]
-    assert len(boots) == len(set(boots)) == 4
+    assert len(boots) == len(set(boots)) == 5
     assert set(records(tmp_path, "cell")[0]["steps"]) == {"plain", "sampled", "penalties", "logprobs"}
     eager = records(tmp_path, "boot")[0]
     assert [(boot["cell"], boot["setup"]) for boot in records(tmp_path, "boot")] == boots
@@ -42,6 +42,8 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     assert resolved.items() <= eager["resolved"].items()
     assert eager["resolved"]["runner"].endswith("CPUModelRunner")
     assert set(eager["changes"]) == set(CHANGES) - {"regional-compilation", "decoder-start-token"}
+    [server] = [boot for boot in records(tmp_path, "boot") if boot["driver"] == "server"]
+    assert (server["cell"], server["changes"]) == ("cpu/llama/compile/bfloat16", {})
     assert records(tmp_path, "environment")[0]["variables"]["VLLM_LOGGING_LEVEL"] == "INFO"
     assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
     assert all((tmp_path / case["log"]).stat().st_size for case in found.values())

@@ -4,12 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from running import LLAMA_EAGER, PLANTED, by_requirement, environment, suite
 
 # Else the search may meet vLLM's own crash first.
 MENDED = "chunked-seeds-mended"
 
 
+@pytest.mark.long
 def test_a_failing_schedule_is_shrunk_and_replays(tmp_path):
     def run(planted, *options):
         env = environment(PLANTED, PLANTED_FAULT=planted)

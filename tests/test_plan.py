@@ -6,7 +6,7 @@ import pytest
 from running import ROOT, environment, execute, run_pytest
 
 from vllm_conformance.cli import main
-from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
+from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, FOCUSED_FAMILIES, CaseId
 from vllm_conformance.models.catalogue import built_in_models
 
 CPU_MODES = {"eager", "compile", "stock", "regional"}
@@ -32,7 +32,7 @@ def test_standard_has_every_model_and_the_features_on_llama(listed):
     for name, model in built_in_models().items():
         own = [case for case in cases if case.model == name]
         assert {case.mode for case in own} == (CPU_MODES if model.core else CPU_MODES - {"stock"})
-        assert {case.family for case in own} == set(FAMILIES if name == "llama" else CORE_FAMILIES)
+        assert {case.family for case in own} == set(FAMILIES if name == "llama" else (*CORE_FAMILIES, *model.meant_for))
     assert {case.mode for case in cases if case.family == "dispatch"} == {"regional"}
     assert sum(model.core for model in built_in_models().values()) == 8
 
@@ -49,6 +49,29 @@ def test_selectors_override_the_profile_in_any_letter_case(listed):
     cases = listed("--backend=CPU", "--profile=Smoke", "--model=Qwen2", "--mode=STOCK", "--dtype=fp32", "--check=LoRA")
     assert {(case.cell, case.family) for case in cases} == {("cpu/qwen2/stock/float32", "lora")}
     assert [case.mode for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch")] == ["regional"]
+
+
+def test_a_focused_family_runs_on_the_models_that_it_is_meant_for_or_on_those_that_are_named(listed):
+    meant_for = {"llama", "mistral", "deepseek_v2-yarn", "granitemoehybrid-uncached", "llama-yarn"}
+    assert {case.model for case in listed("--backend=cpu", "--check=context")} == meant_for
+    assert {case.model for case in listed("--backend=cpu", "--check=context", "--model=gemma2")} == {"gemma2"}
+    assert {case.family for case in listed("--backend=cpu", "--model=tiny:olmo2")} >= set(FOCUSED_FAMILIES)
+
+
+def test_a_server_runs_in_the_default_mode_and_never_in_one_that_the_suite_patches(listed):
+    def modes(*words):
+        return {case.mode for case in listed("--backend=cpu", *words) if case.family == "server"}
+
+    assert modes("--profile=smoke") == modes() == {"compile"}
+    assert modes("--profile=release") == CPU_MODES - {"regional"}
+
+
+def test_the_profiles_cover_a_backends_variants(listed):
+    def models(profile):
+        return {case.model for case in listed("--backend=cuda", profile) if case.mode == "compile+triton-attn"}
+
+    assert (models("--profile=smoke"), models("--profile=standard")) == (set(), {"llama"})
+    assert models("--profile=release") == set(built_in_models())
 
 
 def test_list_covers_backends_that_are_absent(listed):

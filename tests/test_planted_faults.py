@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from running import PLANTED, ROOT, environment, execute, suite
+from running import PLANTED, ROOT, cases, environment, execute, suite
 
+from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.lab.host import Host
 from vllm_conformance.results.known import load_known_failures
@@ -48,7 +49,11 @@ QUICK = [
     ("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", "fail", LOGPROBS_DIFFER),
     ("block-hash-ignores-adapter", "lora.prefix-cache", "fail", LOGPROBS_DIFFER),
     ("near-miss-drafts-accepted", "speculation.greedy-draft", "fail", RULED_OUT),
-    ("ranks-draw-apart", "parallel.sampling", "fail", LOGPROBS_DIFFER),
+    pytest.param("ranks-draw-apart", "parallel.sampling", "fail", LOGPROBS_DIFFER, marks=pytest.mark.long),
+    ("chunk-size-replaced", "mode.arguments", "fail", "max_num_batched_tokens was given as 192.*runs with 2048"),
+    ("rope-wraps-at-8192", "context.prompt", "fail", rf"{LOGPROBS_DIFFER}.*starts at token 819[23],"),
+    ("schema-loses-maxLength", "structured.schema-strings", "fail", "An accepted schema was broken: maxLength"),
+    ("mask-forbids-long-tokens", "structured.regex", "fail", RULED_OUT),
     ("fp8-cache-ignored", "scheduling.fp8-kv-cache", "fail", "ignored it: fp8-kv-cache.*bytes_per_value=2"),
     ("tensor-parallelism-dropped", "parallel.sampling", "fail", "ignored it: tp2.*ranks=1"),
     ("speculation-dropped", "speculation.greedy-ngram", "fail", "ignored it: ngram.*speculation_method=None"),
@@ -69,7 +74,9 @@ def outcome():
             yield of
 
 
-@pytest.mark.parametrize(("name", "requirement", "status", "message"), QUICK, ids=[row[0] for row in QUICK])
+@pytest.mark.parametrize(
+    ("name", "requirement", "status", "message"), QUICK, ids=lambda value: value if value in FAULTS else ""
+)
 def test_a_fault_is_caught_and_named(outcome, name, requirement, status, message):
     case = outcome(name, requirement)
     assert case["status"] == status, case["message"]
@@ -123,6 +130,71 @@ def test_an_fp8_cache_that_is_hidden_must_change_the_logprobs(monkeypatch):
     [case] = trial("fp8-cache-never-rounds", "llama", "eager", ["scheduling.fp8-kv-cache"]).values()
     assert case["status"] == "fail"
     assert "the same logprobs without the option" in case["message"]
+
+
+def with_arguments(requirement, *arguments, planted=""):
+    options = [f"--engine-arg={argument}" for argument in arguments]
+    return trial(planted, "llama", "eager", [requirement], options=options)[requirement]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_parity_reaches_the_length_that_the_arguments_set():
+    case = with_arguments("parity.prompt", "max-model-len=2K", planted="rope-wraps-at-1024")
+    assert case["status"] == "fail"
+    assert "starts at token 1024," in case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_arguments_that_vllm_overrides_fail_with_both_values():
+    case = with_arguments("mode.arguments", "attention-backend=TRITON_ATTN", "async_scheduling=true", "block-size=64")
+    assert case["message"].splitlines() == [
+        "The engine accepted an option and ignored it: async_scheduling, attention_backend.",
+        "async_scheduling was given as True, and the engine runs with False.",
+        "attention_backend was given as TRITON_ATTN, and the engine runs with CPU_ATTN.",
+    ]
+
+
+@pytest.mark.usefixtures("outcome")
+@pytest.mark.parametrize(
+    ("argument", "planted", "status"),
+    [
+        ("kv-cache-dtype=fp8", "fp8-cache-emulated", "pass"),
+        ("hf-overrides.rms_norm_eps=0.5", "", "pass"),
+        ("logprobs-mode=processed_logprobs", "", "unsupported"),
+    ],
+)
+def test_the_reference_follows_an_argument_or_says_that_it_cannot(argument, planted, status):
+    case = with_arguments("parity.decode", argument, planted=planted)
+    assert case["status"] == status, case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+@pytest.mark.parametrize(
+    ("argument", "advice"),
+    [
+        ("max-model-length=9", "did you mean 'max_model_len'"),
+        ("compilation-config.cudagraph_mod=NONE", "did you mean 'cudagraph_mode'"),
+        ("kv-cache-dtype=fp9", "invalid choice: 'fp9'"),
+    ],
+)
+def test_an_argument_that_vllm_does_not_have_is_refused_before_a_report_is_begun(argument, advice, tmp_path, capsys):
+    assert cli.main(["run", "--backend=cpu", f"--engine-arg={argument}", f"--report={tmp_path / 'report'}"]) == 2
+    assert advice in capsys.readouterr().err
+    assert not (tmp_path / "report").exists()
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_serving_configuration_is_applied_and_its_servers_options_are_noted(tmp_path, capsys):
+    (tmp_path / "serve.yaml").write_text(
+        "port: 8000\napi-key: hunter2\nresponse-role: bot\nmax-num-seqs: 5\nenforce-eager: true\n"
+    )
+    words = ["--backend=cpu", "--model=llama", "--check=batch.configured", f"--engine-config={tmp_path / 'serve.yaml'}"]
+    assert cli.main(["run", *words, f"--report={tmp_path}"]) == 0
+    assert cases(tmp_path)["cpu/llama/eager/bfloat16/batch.configured"]["notes"][0] == "batches of 5"
+    printed = capsys.readouterr().out
+    assert "port was not used" in printed
+    assert "response_role went to the server alone" in printed
+    assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
 
 
 def test_every_requirement_has_a_planted_fault_or_a_real_one():

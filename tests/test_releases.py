@@ -29,6 +29,10 @@ EXPECTED = {
     "llama/eager/float32/parity.prompt": {"0.32.0": "pass"},
     "granitemoehybrid/eager/bfloat16/parity.tokens": {"0.32.0": "crash"},
     "jamba/eager/bfloat16/parity.decode": {"0.32.0": "crash"},
+    "llama/eager/bfloat16/structured.schema-bounded-patterns": {"0.32.0": "fail"},
+    "llama/eager/bfloat16/structured.schema-xgrammar-bounded-patterns": {"0.28.0": "fail", "0.32.0": "pass"},
+    "llama/eager/bfloat16/server.samples-generate": {"0.28.0": "fail"},
+    "llama/eager/bfloat16/server.beam-search-completions": {"0.28.0": "fail"},
 }
 
 
@@ -53,6 +57,7 @@ def run_on(release, report, *selectors):
     ("release", "case"),
     [(release, case) for release in RELEASES for case in EXPECTED if release in EXPECTED[case]],
     indirect=["release"],
+    scope="module",
 )
 def test_a_real_fault_shows_and_is_known(release, case, tmp_path):
     selectors = zip(("--model", "--mode", "--dtype", "--check"), case.split("/"), strict=True)

@@ -11,13 +11,14 @@ def site(tmp_path_factory):
     return install(ROOT / "tests" / "vendor", tmp_path_factory.mktemp("site"))
 
 
+@pytest.mark.long
 def test_its_marker_passes_within_its_limits(site, tmp_path):
     selectors = ["--vc-profile=smoke", "--vc-mode=regional", f"--vc-report={tmp_path}"]
     result = run_pytest("-m", "padded", *selectors, env=environment(site))
     assert result.returncode == 0, result.stdout
     found = by_requirement(tmp_path)
     assert {case["status"] for case in found.values()} == {"pass"}
-    assert {case["family"] for case in found.values()} == set(CORE_FAMILIES)
+    assert {case["family"] for case in found.values()} == {*CORE_FAMILIES, "server"}
     assert "top 5 logprobs" in found["parity.decode"]["notes"]
     [stack] = records(tmp_path, "environment")
     assert (stack["backend"], stack["build"]["vllm-padded"]) == ("padded", "1.0")
@@ -58,3 +59,12 @@ def test_its_own_check_runs_with_two_features_at_once(site, tmp_path):
     [boot] = records(tmp_path, "boot")
     assert boot["features"] == ["no-prefix-cache", "one-sequence"]
     assert (boot["resolved"]["max_sequences"], boot["resolved"]["prefix_caching"]) == (1, False)
+
+
+@pytest.mark.long
+def test_its_variant_is_booted_and_proved(site, tmp_path):
+    selectors = ["--backend=padded", "--mode=regional+small-blocks", *checks("mode.arguments", "parity.decode")]
+    result = suite("run", *selectors, "--model=llama", "--report", tmp_path, env=environment(site))
+    assert result.returncode == 0, result.stdout
+    assert records(tmp_path, "boot")[0]["resolved"]["block_size"] == 32
+    assert "crosses the block of 32 tokens" in by_requirement(tmp_path)["parity.decode"]["notes"]

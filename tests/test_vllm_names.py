@@ -24,7 +24,8 @@ from vllm_conformance.planning.discovery import all_requirements
 
 ARGUMENTS_OF_SET_UPS = (
     "worker_extension_cls tensor_parallel_size num_gpu_blocks_override kv_cache_dtype hf_overrides speculative_config "
-    "enable_lora max_lora_rank max_loras max_cpu_loras enable_prefix_caching block_size"
+    "enable_lora max_lora_rank max_loras max_cpu_loras enable_prefix_caching block_size "
+    "structured_outputs_config"
 )
 # Names that the suite reaches through an object, by the file and class that define them.
 MEMBERS = {
@@ -46,7 +47,9 @@ MEMBERS = {
     ("config/model.py", "ModelConfig"): "dtype max_model_len hf_config using_transformers_backend",
     ("config/cache.py", "CacheConfig"): "block_size enable_prefix_caching cache_dtype num_gpu_blocks",
     ("config/lora.py", "LoRAConfig"): "max_loras",
-    ("config/compilation.py", "CompilationConfig"): "static_forward_context",
+    ("config/compilation.py", "CompilationConfig"): "static_forward_context cudagraph_capture_sizes",
+    ("config/structured_outputs.py", "StructuredOutputsConfig"): "backend",
+    ("v1/attention/backends/registry.py", "AttentionBackendEnum"): "get_path TRITON_ATTN",
     ("model_executor/layers/attention/attention.py", "Attention"): "get_attn_backend kv_cache kv_cache_dtype",
     ("config/scheduler.py", "SchedulerConfig"): "max_num_seqs max_num_batched_tokens enable_chunked_prefill",
     (
@@ -55,7 +58,10 @@ MEMBERS = {
     ): "method model num_speculative_tokens prompt_lookup_min prompt_lookup_max",
 }
 STRINGS = {
-    "v1/metrics/loggers.py": ["vllm:num_preemptions"],
+    "v1/metrics/loggers.py": [
+        *("vllm:num_preemptions", "vllm:num_requests_running", "vllm:kv_cache_usage_perc", "vllm:generation_tokens"),
+        *("vllm:prefix_cache_hits", "vllm:request_success", "vllm:cache_config_info"),
+    ],
     "v1/spec_decode/metrics.py": [
         "vllm:spec_decode_num_draft_tokens",
         "vllm:spec_decode_num_accepted_tokens",
@@ -73,7 +79,7 @@ EXCUSED = {
     "max_tokens": "every churning schedule varies it",
     **dict.fromkeys(
         ["detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"],
-        "changes the text alone",
+        "changes the text alone, which `server` judges",
     ),
     **dict.fromkeys(
         ["flat_logprobs", "output_kind", "stream_interval", "routed_experts_prompt_start"],
@@ -84,7 +90,7 @@ EXCUSED = {
         ["extra_args", "watermarking", "trace_decode_token_ids", "thinking_token_budget"],
         "acts only with an engine option or a parser that the suite does not set",
     ),
-    "structured_outputs": "its grammars need a byte-level tokenizer, which tiny models lack",
+    "structured_outputs": "`structured` sends it beside each of the other fields",
     "repetition_detection": "the scheduler applies it, the same on every backend",
     **dict.fromkeys(["prompt_logprob_token_ids", "prompt_logprob_start"], "needs the V2 model runner"),
 }
@@ -146,7 +152,7 @@ def test_engine_arguments_of_every_backend_mode_and_recipe(vllm):
     checkpoint = Checkpoint("folder", 512, (), None, 64, None, (), frozenset())
     used, compilation = set(ARGUMENTS_OF_SET_UPS.split()), set()
     for backend in known_backends().values():
-        for mode in backend.modes:
+        for mode in backend.all_modes:
             for model in built_in_models().values():
                 arguments = EngineSpec(backend, model, mode, "bfloat16").arguments(checkpoint, {}, False)
                 used |= arguments.keys()

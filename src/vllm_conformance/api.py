@@ -28,8 +28,10 @@ from vllm_conformance.planning.features import Feature, Setup, ignored_option
 from vllm_conformance.planning.requirements import Stage, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
+from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
+from vllm_conformance.workloads.scenes import scenes
 from vllm_conformance.workloads.schedules import read_schedule
 from vllm_conformance.workloads.schemas import keyword_groups, tempted
 
@@ -58,6 +60,7 @@ __all__ = [
     "assert_served_right",
     "assert_stream_joins",
     "audit_replies",
+    "bad_requests",
     "breach",
     "choices_of",
     "compiled_names",
@@ -69,11 +72,13 @@ __all__ = [
     "keyword_groups",
     "measure",
     "note",
+    "odd_requests",
     "pooled_tally",
     "read_schedule",
     "require",
     "requirement",
     "scan_paths",
+    "scenes",
     "search_beams",
     "tempted",
     "text_of",

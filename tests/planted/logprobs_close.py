@@ -39,8 +39,10 @@ class LogprobsClose:
             self.objects = not self._passes(item.funcargs["engine"])
 
     def _passes(self, engine):
+        if engine._spec.setup.served:
+            return True  # The rule asks no server.
         # An uncompiled engine stands in for the mode, which the rule must get.
-        setup = PLAIN if engine._spec.setup.uncompiled else engine._spec.setup
+        setup = PLAIN if engine._spec.setup.uncompiled or engine._spec.setup.large else engine._spec.setup
         # The rule has no proof of a feature, and its reference does nothing alike.
         bare = tuple(replace(each, took_effect=lambda facts: True, reference=None) for each in setup.features)
         engine = Engine(engine._lab, replace(engine._spec, setup=replace(setup, features=bare)))

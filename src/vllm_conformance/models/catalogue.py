@@ -33,6 +33,8 @@ def find_model(selector: str) -> Model:
     if selector.lower().startswith(SHRUNK):
         model_type = selector[len(SHRUNK) :].lower()
         return Model(label(f"tiny-{model_type}"), SHRUNK + model_type, Recipe(model_type, shrink=True))
+    if re.match(r"https?://", selector, re.IGNORECASE):
+        raise UsageError("--model takes no URL; give a server's to --endpoint, and name its checkpoint with --model")
     path = Path(selector).expanduser()
     if selector and path.exists():
         model = _from_path(path.absolute())

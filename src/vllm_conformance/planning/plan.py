@@ -174,7 +174,10 @@ def _focused(selection: Selection, scope: Scope, requirement: Requirement, first
     named = model in selection.models and (selection.checks or selection.profile == "smoke")
     if not (requirement.family in model.meant_for or own or named):
         return False
-    if selection.profile == "release" or selection.modes or mode.base_name == backend.default_mode:
+    if selection.profile == "release":
         return True
-    # A server's boot is costly, and so is a long context on every model.
-    return mode.name == backend.baseline and not requirement.setup.served and (first_model or bool(selection.models))
+    thorough = first_model or bool(selection.models)
+    if selection.modes or mode.base_name == backend.default_mode:
+        return thorough or not requirement.costly
+    # A server's boot takes a minute or more, so it is tested in the mode that is shipped.
+    return thorough and mode.name == backend.baseline and not requirement.setup.served

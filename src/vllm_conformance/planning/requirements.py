@@ -47,7 +47,7 @@ class Requirement:
     stage: Stage
     needs: tuple[Capability, ...]
     where: Callable[[Scope], bool]
-    # Outside `release`, only for the core models.
+    # Outside `release`, only for the core models; in a focused family, only for the first.
     costly: bool
     # It needs an engine's steps or probes, which a server does not show.
     inside: bool = False
