@@ -12,8 +12,7 @@ from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.engine import child, devices
 from vllm_conformance.engine.child import stack
-from vllm_conformance.engine.environment import base_environment, reportable
-from vllm_conformance.lab.boot_record import WITHHELD, shown
+from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -135,6 +134,7 @@ def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
         device_name=lambda: "Acme",
         device_count=lambda: 1 // 0,
         model_sources=tuple,
+        server_command=tuple,
     )
     monkeypatch.setattr(child, "vllm_api", vllm_api, raising=False)
     monkeypatch.setattr(stack, "source_digest", lambda packages: "")

@@ -49,7 +49,10 @@ def test_a_bad_schedule_is_refused_with_its_cause(tmp_path, text, cause):
 
 
 def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
-    assert set(ScheduledRequest.__struct_fields__) == {each.name for each in fields(Request)} - {"adapter"}
+    assert set(ScheduledRequest.__struct_fields__) == {each.name for each in fields(Request)} - {
+        "adapter",
+        "structured_outputs",
+    }
     assert read() == read(seed=None, logprobs=None, abort_after=None, ignore_eos=1) == Request((3,), 2)
     assert repr(read(Top_K=4.0, prompt=[3.0])) == repr(Request((3,), 2, top_k=4))
 
@@ -92,7 +95,9 @@ def test_a_number_that_is_not_finite_is_refused(read):
 )
 def test_a_request_that_the_engine_cannot_hold_is_not_its_crash(read, settings, cause):
     facts, checkpoint = SimpleNamespace(max_length=640), SimpleNamespace(vocabulary=512)
-    workloads = Workloads(SimpleNamespace(backend=CPU, facts=facts, checkpoint=checkpoint), 0, "scheduling", "smoke")
+    workloads = Workloads(
+        SimpleNamespace(backend=CPU, facts=facts, checkpoint=checkpoint, chosen={}), 0, "scheduling", "smoke"
+    )
     workloads.require_fit([read(stop=[[511]], max_tokens=639, logprobs=20)])
     with pytest.raises(UsageError, match=cause):
         workloads.require_fit([read(**settings)])

@@ -11,6 +11,7 @@ from vllm_conformance.core.errors import SuiteError, UsageError
 from vllm_conformance.engine.http.command import option_words
 from vllm_conformance.lab import sizes
 from vllm_conformance.lab.endpoint import servable
+from vllm_conformance.lab.given import state_arguments
 from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.results.files import refusing_os_errors
@@ -27,12 +28,14 @@ def write_checkpoint(selector: str, folder: Path, seed: int) -> int:
             raise UsageError(f"{folder} is not empty; name a new folder")
         lab = Lab(Settings(seed=seed), lambda text: print(f"[{text}]", file=sys.stderr))
         try:
-            shutil.copytree(lab.references.checkpoint(servable(model)).path, folder, dirs_exist_ok=True)
+            checkpoint = lab.references.checkpoint(servable(model))
+            shutil.copytree(checkpoint.path, folder, dirs_exist_ok=True)
         except SuiteError as error:
             raise UsageError(str(error)) from error
         finally:
             lab.close()
     arguments = {"dtype": "bfloat16", "max_model_len": sizes.length({}, "standard"), **model.recipe.engine}
+    arguments |= state_arguments(servable(model), checkpoint)
     words = [word for argument in arguments.items() for word in option_words(*argument)]
     print(f"Wrote {model.name} to {folder}. To serve it and judge it:")
     print(f"  {shlex.join(['vllm', 'serve', str(folder), '--host=127.0.0.1', *words])}")

@@ -63,6 +63,7 @@ class EndpointLab(Lab):
         self._same_weights: bool | None = None
         self._shown = {
             "kv_cache_dtype": cache.get("cache_dtype", "auto"),
+            "mamba_ssm_cache_dtype": cache.get("mamba_ssm_cache_dtype"),
             "enable_prefix_caching": cache.get("enable_prefix_caching") == "True",
         }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vllm_conformance.core.tables import Table
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.recipes import Model
+from vllm_conformance.models.recipes import FAR_FROM, Model
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 
 SET_ASIDE = {
@@ -45,6 +45,11 @@ def rounding_for(arguments: Table) -> RoundKeysAndValues | None:
     return FP8_CACHES.get(arguments.get("kv_cache_dtype", "auto"))
 
 
+def state_arguments(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
+    """A state that sums thousands of tokens loses each new one if it is kept in 16 bits, as it is by default."""
+    return {"mamba_ssm_cache_dtype": "float32"} if model.length > FAR_FROM and "recurrent" in checkpoint.traits else {}
+
+
 def unfollowed(arguments: Table, model: Model, checkpoint: Checkpoint) -> str | None:
     """An argument that changes the arithmetic by design, in a way that the reference cannot repeat."""
     names = [name for name, values in FOLLOWED.items() if name in arguments and arguments[name] not in values]
@@ -52,4 +57,5 @@ def unfollowed(arguments: Table, model: Model, checkpoint: Checkpoint) -> str | 
         names.append("load_format")
     if rounding_for(arguments) and ("fp8-kv-cache" in model.lacks or "mla" in checkpoint.traits):
         names.append("kv_cache_dtype")
+    names += [name for name, value in state_arguments(model, checkpoint).items() if arguments.get(name, value) != value]
     return next((f"{name}={arguments[name]}" for name in names), None)

@@ -117,7 +117,7 @@ class Lab:
             spec.dtype,
             spec.setup.reference or rounding_for(spec.stated),
             engine_length,
-            partial(unfollowed, spec.stated, spec.model),
+            partial(unfollowed, spec.stated, self._model_of(spec)),
         )
 
     def _model_of(self, spec: EngineSpec) -> Model:

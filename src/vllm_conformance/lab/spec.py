@@ -12,6 +12,7 @@ from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
 from vllm_conformance.engine.facts import EngineFacts, GivenArguments
 from vllm_conformance.lab import sizes
+from vllm_conformance.lab.given import state_arguments
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Setup
@@ -92,6 +93,7 @@ class EngineSpec:
             "enable_chunked_prefill": True,
             "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
             "block_size": self.backend.limits.block_size,
+            **state_arguments(self.served_model, checkpoint),
             "disable_log_stats": False,
             "trust_remote_code": trust_remote_code,
         }

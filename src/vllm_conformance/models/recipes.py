@@ -16,6 +16,8 @@ from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.spelling import require_known
 
 FORMAT = 1
+# A tiny model that must take more tokens than this is built so that distant ones matter.
+FAR_FROM = 1024
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
 _Text = Annotated[str, msgspec.Meta(description="of type str, in quotes")]
 _Table = Annotated[dict[str, Any], msgspec.Meta(description="of type dict, such as { name = 1 }")]

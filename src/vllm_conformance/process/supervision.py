@@ -126,9 +126,9 @@ class Launcher(Peer):
             socket.send_fds(channel, [b"."], [theirs.fileno()])
         return Child(ours, log, self, self.receive(question, GRACE_SECONDS * 4))
 
-    def execute(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> Program:
+    def execute(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> Executable:
         log.touch()
-        return Program(
+        return Executable(
             self, self.manage(Execute([*map(os.fsencode, command)], _encoded(environment), os.fsencode(log)))
         )
 
@@ -162,7 +162,7 @@ class Child(Peer):
 
 
 @dataclass(frozen=True)
-class Program:
+class Executable:
     """A child that holds no conversation with this process."""
 
     launcher: Launcher

@@ -25,7 +25,7 @@ from vllm_conformance.engine.http.client import Client, Unrest
 from vllm_conformance.engine.http.command import option_words
 from vllm_conformance.engine.http.routes import body_of, completions_of
 from vllm_conformance.engine.protocol import Boot, Generate
-from vllm_conformance.process.supervision import POLL_SECONDS, Program
+from vllm_conformance.process.supervision import POLL_SECONDS, Executable
 
 # Assumed of a server that shows no metrics. It only places some prompts' lengths.
 USUAL_BLOCK_SIZE = 16
@@ -118,7 +118,7 @@ class ServerDriver(HttpDriver):
             port = free.getsockname()[1]
         super().__init__(launch, f"http://127.0.0.1:{port}")
         self._command, self._own = command, {**server_arguments, "host": "127.0.0.1", "port": port}
-        self._program: Program | None = None
+        self._program: Executable | None = None
 
     def boot(self, boot: Boot) -> EngineFacts:
         launch, arguments = self.launch, pickle.loads(boot.arguments)

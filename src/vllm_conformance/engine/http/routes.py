@@ -81,7 +81,7 @@ class ChatBatch(Chat):
     path = "/v1/chat/completions/batch"
 
 
-class Generation(Chat):
+class TokensInAndOut(Chat):
     path = "/inference/v1/generate"
 
     def fields(self, call: Call, settings: Json) -> Json:
@@ -118,7 +118,7 @@ ROUTES: dict[str, Route] = {
     "completions": Completions(),
     "chat": Chat(),
     "chat-batch": ChatBatch(),
-    "generate": Generation(),
+    "generate": TokensInAndOut(),
     "responses": Responses(),
     "messages": AnthropicMessages(),
 }

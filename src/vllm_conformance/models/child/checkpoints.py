@@ -20,7 +20,7 @@ from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.traits import Trait
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.child import configs, shrinking, tasks, tokenizing, weights
-from vllm_conformance.models.recipes import Recipe
+from vllm_conformance.models.recipes import FAR_FROM, Recipe
 
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
@@ -33,7 +33,7 @@ HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktok
 def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False) -> Path:
     config = configs.build_config(recipe)
     configs.lengthen(config, length)
-    far = length > weights.FAR_FROM
+    far = length > FAR_FROM
     makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, tokenizing, weights)]
     inputs = [
         config.to_json_string(use_diff=False),

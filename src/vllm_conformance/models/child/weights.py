@@ -16,8 +16,6 @@ LOGIT_SPREAD = 2.0
 # Sharper attention lets single keys matter, such as the one at a window's edge.
 QUERY_GAIN = 2.0
 QUERY = re.compile(r"\.(q_proj|q_b_proj)\.weight$")
-# A model that must take more tokens than this is built so that distant ones matter.
-FAR_FROM = 1024
 FAR_QUERY_GAIN = 6.0
 FAR_DECAY = -6.0
 ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj|router\.classifier)\.weight$")
