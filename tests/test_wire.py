@@ -9,14 +9,16 @@ import pytest
 
 from vllm_conformance.core.errors import Crash
 from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run
-from vllm_conformance.engine.protocol import EngineQuestion, Generate, ImporterQuestion, WorkerQuestion
+from vllm_conformance.engine.protocol import EngineQuestion, Generate, ImporterQuestion, SortArguments, WorkerQuestion
 from vllm_conformance.probes import Compilation
 from vllm_conformance.process.protocol import LauncherQuestion
 from vllm_conformance.process.supervision import Launcher
 from vllm_conformance.process.wire import Done, Question, Raised, decode, encode
 from vllm_conformance.reference.protocol import ReferenceQuestion
 
-QUESTIONS = get_args(EngineQuestion | WorkerQuestion | ImporterQuestion | LauncherQuestion | ReferenceQuestion)
+QUESTIONS = get_args(
+    EngineQuestion | WorkerQuestion | ImporterQuestion | SortArguments | LauncherQuestion | ReferenceQuestion
+)
 
 
 def test_every_question_has_a_service_and_an_answer_that_can_be_decoded():
