@@ -59,8 +59,7 @@ def serve_batches_of(engine, reference, workloads, sizes):
     for size in sizes:
         # The first row holds live state in two blocks, which is what a padding row tends to overwrite.
         lengths = [near_block_end(engine), *(workloads.between(1, 4) for _ in range(size - 1))]
-        # The first rows must still be there when the last has had its turn, in steps that the others share.
-        steps = max(7, 4 * sum(lengths) // (facts.prefill_chunk or sum(lengths)))
+        steps = max(7, workloads.steps_to_fill(lengths))
         run = engine.generate([workloads.request(length, steps, **workloads.logprobs()) for length in lengths])
         audit += reference.audit(run)
         decoded |= {size} & run.decode_batch_sizes

@@ -84,7 +84,7 @@ def large_batches(engine, workloads, **settings):
     note(f"batches of {', '.join(map(str, sizes))}")
     rows = [{}, {"repetition_penalty": 1.3}, {}, {"frequency_penalty": -1.0}, {"temperature": 1.0, "top_k": 3}]
     # With so many rows, some would pass the limit for a request by one unlucky position if they had only a few.
-    steps = max(12, 10 * most // (facts.prefill_chunk or 10 * most))
+    steps = max(12, workloads.steps_to_fill([4] * most))
     return [
         [workloads.request(workloads.between(1, 4), steps, **rows[row % 5], **settings) for row in range(size)]
         for size in sizes
@@ -108,8 +108,7 @@ def more_than_fits(engine, workloads, **settings):
     lengths = [
         each * block - 8 if row % 4 == 0 else (each - 1) * block + 2 for row in range(blocks * 11 // 10 // each + 1)
     ]
-    # The first must still be there when the last has had its turn.
-    steps = 16 + 2 * sum(lengths) // (facts.prefill_chunk or sum(lengths))
+    steps = 12 + workloads.steps_to_fill(lengths[: facts.max_sequences])
     if each * block > (window or facts.max_length) or each * block + steps > facts.max_length:
         raise Unsupported(f"The engine's arguments allow {facts.max_sequences} sequences, which cannot fill its cache.")
     return [workloads.request(length, steps, **settings) for length in (facts.max_length - steps, *lengths)]

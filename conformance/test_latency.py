@@ -22,7 +22,8 @@ def settings_of(kind, workloads):
         "plain": {},
         "sampled": {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
         "penalties": {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
-        "logprobs": workloads.logprobs(prompt=True),
+        # Few, or writing them out would take longer than a stall.
+        "logprobs": {name: count and min(count, 2) for name, count in workloads.logprobs(prompt=True).items()},
     }[kind]
 
 
@@ -43,27 +44,33 @@ def survey(engine, workloads):
 
     def send():
         engine.untouched()
-        timings = {"served before": engine.server.metrics().get("vllm:request_success", 0)}
+        served = engine.server.metrics().get("vllm:request_success", 0)
         shapes = [shape for shape in SHAPES if shape[1] + shape[2] <= engine.facts.max_length]
+        timings = {}
         for kind in KINDS:
             timings["first", kind] = [time_shape(engine.server, workloads, kind, 1, 6, 3)]
             timings["later", kind] = [time_shape(engine.server, workloads, kind, *shape) for shape in shapes]
-        return timings
+        return served, timings
 
     engine.require_warmup()
-    timings = engine.once("timings", send)
-    if timings["served before"]:
-        note(f"the server had served {timings['served before']:.0f} requests, so a stall may already be behind it")
-    return timings
+    return engine.once("timings", send)
+
+
+def assert_quick(engine, workloads, phase, kind, headline):
+    served, timings = survey(engine, workloads)
+    # A deployment may warm itself up with requests of its own, so this is no reason to refuse a verdict.
+    if served:
+        note(f"the server had served {served:.0f} requests, so a stall may already be behind it")
+    assert_no_stall(timings[phase, kind], [timing for each in timings.values() for timing in each], headline)
 
 
 @requirement("first", variants=KINDS, setup=COLD_SERVER, stage=Stage.UNTOUCHED_ENGINE)
 def test_first(engine, workloads, variant):
     """The first request of this kind MUST take at most three times its repeats and a quarter of a second more."""
-    assert_no_stall(survey(engine, workloads)["first", variant], "The first request of its kind stalled.")
+    assert_quick(engine, workloads, "first", variant, "The first request of its kind stalled.")
 
 
 @requirement("later", variants=KINDS, setup=COLD_SERVER, stage=Stage.UNTOUCHED_ENGINE)
 def test_later(engine, workloads, variant):
     """Once this kind has been served, the first request of a new batch size or length MUST keep to the same limit."""
-    assert_no_stall(survey(engine, workloads)["later", variant], "The first request of its shape stalled.")
+    assert_quick(engine, workloads, "later", variant, "The first request of its shape stalled.")

@@ -38,6 +38,7 @@ HOT = {"temperature": 2.0}
 BOTH_WAYS = (False, True)
 # How long a server may take to notice that its clients have gone.
 ABORT_SECONDS = 20
+SEARCHES = 20
 
 
 def assert_answered_right(server, reference, calls, *mistakes):
@@ -77,9 +78,7 @@ def sampling_fields(workloads, texts, eos):
         {"logprobs": 0},
         {"logprobs": 1},
     ]
-    if texts.vocabulary.spells_any_text:
-        first, second = texts.vocabulary.spelling("qz")
-        fields.append({"logit_bias": {first: 100.0, second: 70.0}, "bad_words": [(first,)]})
+    fields += texts.banning("q", "z") if texts.vocabulary.spells_any_text else []
     return fields + ([{"allowed_token_ids": few}] if workloads.allows("allowed-token-ids") else [])
 
 
@@ -203,7 +202,9 @@ def test_prompts(server, reference, texts):
     texts.require_any_text()
     text = " Grüße,\n 12 € — tea\t😀 "
     call = Call(Request(reference.tokenize(text), 4)).with_options(prompt=text)
-    last = Call(Request(call.request.prompt[-3:], 4)).with_options(prompt=text, truncate_prompt_tokens=3)
+    last = Call(Request(call.request.prompt[-3:], 4)).with_options(
+        prompt=text, truncate_prompt_tokens=3, add_special_tokens=False
+    )
     calls = [call, last]
     if texts.vocabulary.has_chat_template and not server.arguments.keys() & {
         "chat_template",
@@ -284,7 +285,7 @@ def test_beam_search(server, reference, texts, variant):
         return replace(call, request=request).with_options(use_beam_search=True, length_penalty=0.0)
 
     # No field steers a beam, so look for prompts that lead to special tokens by themselves.
-    candidates = [texts.call(variant, 1 + row % 5, 1) for row in range(max(6, 2**20 // len(vocabulary.pieces)))]
+    candidates = [texts.call(variant, 1 + row % 5, 1) for row in range(max(SEARCHES, 2**20 // len(vocabulary.pieces)))]
     logprobs, _ = reference.next_logprobs([call.request.prompt for call in candidates])
     leads = [(call, *row.argsort()[:-3:-1], row) for call, row in zip(candidates, logprobs, strict=True)]
     special = [
@@ -293,7 +294,7 @@ def test_beam_search(server, reference, texts, variant):
         if best in vocabulary.specials and row[best] - row[second] > 0.3
     ]
     note(f"{min(len(special), 3)} searches ended on a special token")
-    calls = [searching(call, 3) for call in candidates[:6]] + [searching(call, 1) for call, _ in special[:3]]
+    calls = [searching(call, 3) for call in candidates[:SEARCHES]] + [searching(call, 1) for call, _ in special[:3]]
     sure = 0
     for reply in server.send(calls):
         completions = completions_of(reply)
@@ -324,7 +325,10 @@ def test_beam_search(server, reference, texts, variant):
 def test_disconnect(engine, server, reference, workloads, texts, variant):
     """When clients hang up, their requests MUST stop and their blocks be freed, and their neighbours MUST be right."""
     before, longest = server.metrics(), min(engine.facts.max_length, 4096) - 8
-    leaving = [texts.call("completions", 8, longest, variant == "stream", abort_after=6 + row) for row in range(6)]
+    # A whole answer shows no progress, so a neighbour's stream must have room to say when to hang up.
+    if not (count := min(6, engine.facts.max_sequences - (variant == "whole"))):
+        raise Unsupported("The engine's arguments allow one sequence, and the check needs two.")
+    leaving = [texts.call("completions", 8, longest, variant == "stream", abort_after=6 + row) for row in range(count)]
     staying = [
         texts.call("completions", 5 + row, 24, True, arrives=3 * row, **workloads.logprobs()) for row in range(6)
     ]

@@ -111,7 +111,7 @@ def test_regex(engine, reference, texts):
 
 def assert_keywords_hold(engine, reference, workloads, texts, group):
     # vLLM settles on a grammar engine at its first constraint, and a server's first is seldom an unusual one.
-    assert_served_right(reference.audit(engine.generate([free_running(texts, RECORD, max_tokens=3)])))
+    assert_served_right(reference.audit(engine.generate([tempted(texts, RECORD, "a", max_tokens=3)])))
     rows = []
     for keyword in keyword_groups()[group]:
         for place, constraint in keyword.places():
@@ -181,7 +181,7 @@ def other_fields(workloads, texts):
         {"logit_bias": {letters[0]: 4.0, texts.vocabulary.ids[b"z"]: 100.0}},
         {"logit_bias": {eos: 100.0}, "min_tokens": 9},
         {"logit_bias": {eos: 8.0}, "ignore_eos": True},
-        {"logit_bias": {letters[0]: 100.0, letters[1]: 80.0}, "bad_words": [letters[:1]]},
+        *texts.banning("a", "b"),
         {"logit_bias": {letters[0]: 100.0}, "stop": (letters[:1] * 3,)},
         {"max_tokens": 1},
         {"abort_after": 3},

@@ -9,6 +9,7 @@ from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.backends.gpu import CUDA
 from vllm_conformance.cli import main
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.options import SELECTORS
 from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.facts import EngineFacts, GivenArguments
 from vllm_conformance.engine.http.command import option_words
@@ -17,6 +18,7 @@ from vllm_conformance.models.catalogue import find_model, hub_model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning.engine_arguments import MAX_FILE_BYTES, read_engine_arguments
 from vllm_conformance.planning.features import PLAIN, Setup
+from vllm_conformance.planning.selection import select
 
 YAML = "max-model-len: 8192\nno-enable-prefix-caching: true\ncompilation-config:\n  custom_ops: [all]\n"
 MEANT = {"max_model_len": 8192, "enable_prefix_caching": False, "compilation_config": {"custom_ops": ["all"]}}
@@ -74,6 +76,22 @@ def test_a_bad_assignment_is_refused(typed, cause):
         read_engine_arguments(None, [typed])
 
 
+def test_null_is_a_value_for_a_models_setting(tmp_path):
+    given = from_file(tmp_path, "hf-overrides: {sliding_window: null}\nblock-size: null\n")
+    assert given == {"hf_overrides": {"sliding_window": None}}
+    assert booted_with(**given)["hf_overrides"] == {"sliding_window": None}
+
+
+def test_a_secret_reaches_neither_a_cases_command_nor_a_refusal(tmp_path):
+    typed = ['additional-config={"credentials": "hunter2"}', "hf-token=hunter2", "hf-overrides.eos_token_id=2"]
+    selection = select({name: option.get("default") for name, option in SELECTORS.items()} | {"engine-arg": typed})
+    assert "hunter2" not in str([selection.argument_options, selection.record()])
+    assert selection.argument_options[-1] == f"--engine-arg={typed[-1]}"
+    with pytest.raises(UsageError, match="line 1") as refusal:
+        from_file(tmp_path, "api-key: hunter2: x")
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_arguments_that_name_a_mode_or_a_dtype_select_it(capsys):
     assert main(["list", "--backend=cpu", "--engine-arg=enforce-eager=true", "--engine-arg=dtype=half"]) == 0
     assert {tuple(line.split("/")[2:4]) for line in capsys.readouterr().out.split()} == {("eager", "float16")}
@@ -102,7 +120,7 @@ def test_arguments_never_change_a_cells_mode():
 @pytest.mark.parametrize(
     ("given", "following"),
     [
-        ({"max_num_seqs": 256}, {"max_num_batched_tokens": 256}),
+        ({"max_num_seqs": 256}, {"max_num_batched_tokens": 512}),
         ({"max_num_batched_tokens": 64}, {"max_num_seqs": 64, "max_model_len": 640}),
         ({"max_num_batched_tokens": 2048}, {"max_model_len": 2496}),
         ({"block_size": 512}, {"max_model_len": 1152}),
@@ -127,6 +145,10 @@ def test_a_long_context_is_the_profiles_unless_the_arguments_set_one():
 def test_a_real_checkpoint_takes_arguments_too():
     real = spec(model=hub_model("owner/name"), max_model_len=2048, hf_overrides={"rope_theta": 5})
     assert real.arguments(CHECKPOINT, {}, False)["max_model_len"] == 2048
+    assert (
+        "reasoning_parser"
+        in booted_with(model=real.model, reasoning_parser="qwen3").keys() - booted_with(reasoning_parser="qwen3").keys()
+    )
     assert (real.served_model.length, real.served_model.overrides) == (0, {"rope_theta": 5})
 
 

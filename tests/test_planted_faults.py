@@ -198,7 +198,7 @@ def test_a_serving_configuration_is_applied_and_its_servers_options_are_noted(tm
 
 
 def test_every_requirement_has_a_planted_fault_or_a_real_one():
-    known = load_known_failures([ROOT / "fixtures" / "known-failures" / "cpu.toml"])
+    known = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml")))
     entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="")]
     patterns = [pattern for entry in entries for pattern in entry.patterns]
     case_ids = suite("list", "--backend=cpu", "--model=llama").stdout.split()

@@ -1,5 +1,7 @@
 """The rules for text, streams, grammars and stalls, on examples that are worked out by hand."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import regex
@@ -12,7 +14,7 @@ from vllm_conformance.engine.http.routes import ROUTES
 from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.oracle.grammar import allowed, breach
 from vllm_conformance.oracle.replies import assert_stream_joins
-from vllm_conformance.oracle.stalls import Timing
+from vllm_conformance.oracle.stalls import Timing, assert_no_stall
 from vllm_conformance.oracle.text import due_ending, is_text_of
 from vllm_conformance.workloads.schemas import keyword_groups
 
@@ -104,16 +106,21 @@ def test_a_keywords_pattern_matches_only_documents_of_its_schema(name):
 
 
 @pytest.mark.parametrize(
-    ("first", "unrest", "stalls"),
+    ("first", "unrest", "hiccup", "stalls"),
     [
-        (0.3, Unrest(0, 1), False),
-        (0.5, Unrest(0, 1), True),
-        (0.5, Unrest(0.4, 1), False),
-        (0.5, Unrest(0, 3), False),
-        (5, Unrest(0.4, 3), True),
+        (0.3, Unrest(0, 0, 1), 0, False),
+        (0.5, Unrest(0, 0, 1), 0, True),
+        (0.5, Unrest(0, 0.5, 1), 0, True),  # It blocked the server's front end.
+        (0.5, Unrest(0, 0.5, 1), 0.4, False),
+        (0.5, Unrest(0.4, 0, 1), 0, False),
+        (0.5, Unrest(0, 0, 3), 0, False),
+        (5, Unrest(0.4, 0, 3), 0.4, True),
     ],
 )
-def test_a_slow_first_request_is_a_stall_unless_the_host_explains_it(first, unrest, stalls):
-    repeats = [(Reply(None, seconds=seconds), Unrest(0, 1)) for seconds in (0.04, 0.05, 9)]
-    timing = Timing.of("it", [(Reply(None, seconds=first), unrest), *repeats])
-    assert (timing.first > timing.limit) is stalls
+def test_a_slow_first_request_is_a_stall_unless_the_hosts_explain_it(first, unrest, hiccup, stalls):
+    repeats = [
+        (Reply(None, seconds=seconds), Unrest(0, pause, 1)) for seconds, pause in ((0.04, 0), (0.05, 0), (9, hiccup))
+    ]
+    timings = [Timing.of("it", [(Reply(None, seconds=first), unrest), *repeats])]
+    with pytest.raises(Nonconformance) if stalls else contextlib.nullcontext():
+        assert_no_stall(timings, timings, "It stalled.")

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from vllm_conformance.core.cases import Status
 
+NOT_WITH_SPECULATION = "vLLM takes neither logit_bias nor min_p under speculative decoding, and the check needs one."
 NO_INSIDE = "The check needs an engine's steps or probes, which a server does not show."
 
 

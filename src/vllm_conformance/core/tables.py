@@ -8,14 +8,16 @@ from typing import Any
 Table = Mapping[str, Any]
 
 
-def merged(*tables: Table) -> dict[str, Any]:
-    """Later tables win. Nested tables merge, and None removes an argument."""
+def merged(*tables: Table, keep_none: bool = False) -> dict[str, Any]:
+    """Later tables win. Nested tables merge, and None removes an argument, except where it is a model's setting."""
     result: dict[str, Any] = {}
     for name, value in (item for table in tables for item in table.items()):
         earlier = result.get(name)
         below = earlier if isinstance(earlier, Mapping) else {}
-        result[name] = merged(below, value) if isinstance(value, Mapping) else value
-    return {name: value for name, value in result.items() if value is not None}
+        result[name] = (
+            merged(below, value, keep_none=keep_none or name == "hf_overrides") if isinstance(value, Mapping) else value
+        )
+    return {name: value for name, value in result.items() if keep_none or value is not None}
 
 
 def leaves(table: Table) -> Iterator[tuple[tuple[str, ...], Any]]:

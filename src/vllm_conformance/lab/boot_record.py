@@ -21,7 +21,7 @@ def boot_record(
         "features": [feature.name for feature in spec.setup.features],
         "driver": driver,
         "task": task,
-        "arguments": shown("", {**arguments, **(spec.given.server if driver == "server" else {})}),
+        "arguments": shown("", {**arguments, **(spec.server_arguments if driver == "server" else {})}),
         "resolved": facts.resolved() if facts else None,
         "changes": facts.changes if facts else None,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.tables import Table
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import FAR_FROM, Model
@@ -18,8 +19,20 @@ SET_ASIDE = {
     "the suite reads vLLM's statistics": "disable_log_stats",
     "the suite's probes take that place": "worker_extension_cls",
     "the suite sends nothing anywhere": "otlp_traces_endpoint collect_detailed_traces",
+    "it would show on the server's command line, so set HF_TOKEN instead": "hf_token",
     "--engine-config names the file": "config",
 }
+# These look for particular tokens or files, which only the real model has.
+NOT_FOR_TINY_MODELS = dict.fromkeys(
+    [
+        "reasoning_parser",
+        "reasoning_config",
+        "tool_call_parser",
+        "enable_auto_tool_choice",
+        "tokenizer_mode",
+        "config_format",
+    ]
+)
 FP8_CACHES = {
     "fp8": RoundKeysAndValues("e4m3"),
     "fp8_e4m3": RoundKeysAndValues("e4m3"),
@@ -39,6 +52,13 @@ FOLLOWED = {
 def set_aside(arguments: Table) -> dict[str, str]:
     """Why each argument that no engine gets is left out."""
     return {name: reason for reason, names in SET_ASIDE.items() for name in names.split() if name in arguments}
+
+
+def require_no_reasoning(arguments: Table) -> None:
+    if arguments.get("reasoning_parser"):
+        raise Unsupported(
+            "With a reasoning parser, vLLM applies a constraint only once the model has ended its thoughts."
+        )
 
 
 def rounding_for(arguments: Table) -> RoundKeysAndValues | None:

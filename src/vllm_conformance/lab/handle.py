@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
-from vllm_conformance.core.errors import NO_INSIDE, Crash, EngineFailure, Nonconformance, Timeout, Unsupported
+from vllm_conformance.core.errors import (
+    NO_INSIDE,
+    NOT_WITH_SPECULATION,
+    Crash,
+    EngineFailure,
+    Nonconformance,
+    Timeout,
+    Unsupported,
+)
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
 from vllm_conformance.engine import protocol
@@ -17,6 +25,7 @@ from vllm_conformance.engine.environment import WITHHELD, shown
 from vllm_conformance.engine.facts import Compiled, EngineFacts, ServedLayer, WrappingTrial
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.endpoint import EndpointLab
+from vllm_conformance.lab.given import require_no_reasoning
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.server import Server
@@ -73,7 +82,7 @@ class Engine:
         return self.checkpoint.traits
 
     @property
-    def chosen(self) -> Mapping[str, Any]:
+    def chosen(self) -> dict[str, Any]:
         """The arguments of the user, the recipe and the backend's variant."""
         return self._spec.chosen
 
@@ -88,7 +97,7 @@ class Engine:
 
     @property
     def server(self) -> Server:
-        return Server(lambda: self._lab.driving(self._running()), self._spec.given)
+        return Server(lambda: self._lab.driving(self._running()), self.chosen | self._spec.server_arguments)
 
     @property
     def baseline(self) -> Engine:
@@ -108,6 +117,10 @@ class Engine:
         """Serve the requests. `draw` seeds the unseeded ones; `watch` records what ran in each step."""
         if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
             raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
+        if any(request.logit_bias or request.min_p for request in requests) and self.facts.speculation_method:
+            raise Unsupported(NOT_WITH_SPECULATION)
+        if any(request.structured_outputs for request in requests):
+            require_no_reasoning(self.chosen)
         try:
             run = self._serve(requests, draw, watch, keep_prefixes)
         except (Crash, Timeout):

@@ -185,7 +185,7 @@ class Lab:
             driver: Driver
             if spec.setup.served:
                 launch = self._launch(spec, self._host.bare(), environment, log)
-                driver = ServerDriver(launch, stack.server_command, spec.given.server)
+                driver = ServerDriver(launch, stack.server_command, spec.server_arguments)
             else:
                 driver = StepwiseDriver(
                     self._launch(spec, self._host.launcher_for(backend, mode.env), environment, log)
@@ -245,6 +245,9 @@ def _require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
         raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
     if spec.setup.served and checkpoint.task != "generation":
         raise Unsupported(f"The suite asks a server for text alone, and the model's task is {checkpoint.task}.")
+    ranks = spec.given.engine.get("tensor_parallel_size", 1)
+    if spec.model.recipe and checkpoint.heads % ranks:
+        raise Unsupported(f"The tiny model's {checkpoint.heads} heads do not split over {ranks} ranks; ask for fewer.")
     sizes = backend.limits.head_sizes
     if head_size and sizes and head_size not in sizes:
         raise Unsupported(f"Backend {backend.name} declares head sizes {sizes}; the model has {head_size}.")

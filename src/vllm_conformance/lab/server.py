@@ -6,22 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.tables import Table
 from vllm_conformance.engine.driver import Driver
-from vllm_conformance.engine.facts import GivenArguments
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.calls import Call, Reply
 from vllm_conformance.engine.http.client import Unrest
 from vllm_conformance.engine.http.driver import HttpDriver
+from vllm_conformance.lab.given import require_no_reasoning
 
 
 class Server:
-    def __init__(self, driving: Callable[[], AbstractContextManager[Driver]], given: GivenArguments) -> None:
+    def __init__(self, driving: Callable[[], AbstractContextManager[Driver]], arguments: Table) -> None:
         self._driving = driving
         # All that the user started it with.
-        self.arguments = given.engine | given.server
+        self.arguments = arguments
 
     def send(self, calls: Sequence[Call]) -> list[Reply]:
         """All at once, but for each request's `arrives`."""
+        if any(call.request.structured_outputs for call in calls):
+            require_no_reasoning(self.arguments)
         with self._http() as driver:
             return driver.send(calls)[0]
 

@@ -35,7 +35,7 @@ def arguments(stated: Table, length: int, large: bool) -> dict[str, int]:
     return {
         "max_model_len": length,
         "max_num_seqs": min(rows, stated.get("max_num_batched_tokens", rows)),
-        "max_num_batched_tokens": max(chunk, whole, stated.get("max_num_seqs", 0)),
+        "max_num_batched_tokens": max(chunk, whole, 2 * stated.get("max_num_seqs", 0)),
     }
 
 

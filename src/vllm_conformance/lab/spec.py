@@ -12,7 +12,7 @@ from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
 from vllm_conformance.engine.facts import EngineFacts, GivenArguments
 from vllm_conformance.lab import sizes
-from vllm_conformance.lab.given import state_arguments
+from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS, state_arguments
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Setup
@@ -57,9 +57,18 @@ class EngineSpec:
     def chosen(self) -> dict[str, Any]:
         """The arguments of the mode's variant, the recipe and the user. The user's never change a cell's mode."""
         mode, asked = self.booted_mode, self.backend.mode_asked_by(self.given.engine)
-        of_user = without(without(self.given.engine, asked.engine_args if asked else {}), mode.engine_args)
+        of_user = without(
+            without(self._for_model(self.given.engine), asked.engine_args if asked else {}), mode.engine_args
+        )
         of_model = self.model.recipe.engine if self.model.recipe else {}
         return merged(mode.variant.engine_args if mode.variant else {}, of_model, of_user)
+
+    @property
+    def server_arguments(self) -> dict[str, Any]:
+        return self._for_model(self.given.server)
+
+    def _for_model(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return without(arguments, NOT_FOR_TINY_MODELS if self.model.recipe else {})
 
     @property
     def stated(self) -> dict[str, Any]:

@@ -23,3 +23,4 @@ class Checkpoint:
     rope_switch: int | None = None
     # Keys and values over all layers, as an estimate for sizing the cache.
     cache_values_per_token: int = 0
+    heads: int = 0

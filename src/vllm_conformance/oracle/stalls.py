@@ -20,27 +20,33 @@ class Timing:
     what: str
     first: float
     repeat: float
+    # It grows as far as this host was disturbed during the first serving.
     limit: float
+    # How much longer the server took to say that it was healthy during one repeat than during another.
+    hiccup: float
 
     @classmethod
     def of(cls, what: str, servings: Sequence[tuple[Reply, Unrest]]) -> Timing:
-        """The limit grows as far as the hosts were disturbed during the first serving."""
         (reply, unrest), *repeats = servings
         repeat = statistics.median(each.seconds for each, _ in repeats)
         worsened = max(1.0, unrest.crowding / statistics.median(each.crowding for _, each in repeats))
-        return cls(what, reply.seconds, repeat, RATIO * repeat * worsened + FLOOR_SECONDS + 2 * unrest.pause)
+        limit = RATIO * repeat * worsened + FLOOR_SECONDS + 2 * unrest.own_pause
+        pauses = [each.server_pause for _, each in repeats]
+        return cls(what, reply.seconds, repeat, limit, max(pauses) - min(pauses))
 
 
-def assert_no_stall(timings: Sequence[Timing], headline: str) -> None:
+def assert_no_stall(timings: Sequence[Timing], control: Sequence[Timing], headline: str) -> None:
+    """A server that has hiccups in the `control`, where nothing was new to it, may have one in a first request too."""
     evidence.witness("requests were timed", timings)
-    for timing in timings:
-        evidence.measure("first request / limit", timing.first / timing.limit)
-        if RATIO * timing.repeat + FLOOR_SECONDS < timing.first <= timing.limit:
-            evidence.note(f"{timing.what} took {timing.first:.2f} s while the host was busy, so it is not judged")
-    stalls = [
-        f"{each.what.capitalize()} took {each.first:.2f} s, and its repeats {each.repeat:.2f} s; "
-        f"the limit is {each.limit:.2f} s."
-        for each in timings
-        if each.first > each.limit
-    ]
+    hiccup = max(each.hiccup for each in control)
+    evidence.measure("longest hiccup of the server in seconds", hiccup)
+    stalls = []
+    for each in timings:
+        limit = each.limit + hiccup
+        evidence.measure("first request / limit", each.first / limit)
+        if each.first > limit:
+            took = f"took {each.first:.2f} s, and its repeats {each.repeat:.2f} s"
+            stalls.append(f"{each.what.capitalize()} {took}; the limit is {limit:.2f} s.")
+        elif each.first > RATIO * each.repeat + FLOOR_SECONDS:
+            evidence.note(f"{each.what} took {each.first:.2f} s, which a busy host explains")
     require(not stalls, headline, "The engine is wrong: it did work while serving that belongs in warmup.", *stalls[:6])

@@ -45,6 +45,8 @@ def _from_file(path: Path) -> dict[str, Any]:
             raise ValueError(f"{twice[0]} is given twice")
         # YAML reads some values as dates, which vLLM takes as text.
         table = json.loads(json.dumps(table, default=str))
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        raise UsageError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"{path}: {error}") from error
     return merged(*(_entry(name, value) for name, value in table.items()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -97,8 +98,12 @@ def _dtypes(given: Iterable[str], argument: str, valid: Collection[str]) -> tupl
 
 
 def _repeated(assignment: str) -> str:
-    name, _, value = assignment.partition("=")
-    return f"--engine-arg={name}={shown(name.replace('-', '_'), value)}"
+    """As it was typed, unless it holds a secret."""
+    given = read_engine_arguments(None, [assignment])
+    safe = shown("", given)
+    return "--engine-arg=" + (
+        assignment if safe == given else "".join(f"{name}={json.dumps(safe[name])}" for name in safe)
+    )
 
 
 def _of_endpoint(selection: Selection, url: str) -> Selection:

@@ -15,6 +15,7 @@ import pytest
 from vllm_conformance.core.errors import Outcome, UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.gate.verdict import differences, judge_run
+from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.planning.plan import idle_selectors, whole_profile
 from vllm_conformance.planning.revisions import current_revision
@@ -61,6 +62,8 @@ class Recorder:
             raise pytest.UsageError(str(error)) from None
         self._notes = [f"The engine argument {name} was not used: {why}." for name, why in context.set_aside.items()]
         self._notes += [f"The argument {name} went to the server alone." for name in to_server]
+        unused = context.selection.arguments.keys() & NOT_FOR_TINY_MODELS
+        self._notes += [f"The argument {name} goes to real checkpoints only." for name in sorted(unused)]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -102,8 +102,22 @@ class Workloads:
     def watched_batches(self, **settings: Any) -> list[list[Request]]:
         """From one row to as many as the engine takes, and a prompt in two chunks."""
         facts = self._engine.facts
-        batches = [[self.request(2, 6, **settings) for _ in range(size)] for size in (1, 3, 20, facts.max_sequences)]
+        # A user may ask for more rows than for graphs, and vLLM then rightly runs the largest batches without one.
+        most = max(facts.capture_sizes) if facts.capture_sizes and self._engine.chosen else facts.max_sequences
+        sizes = (min(size, most) for size in (1, 3, 20, facts.max_sequences))
+        batches = [[self.request(2, 6, **settings) for _ in range(size)] for size in sizes]
         return [*batches, [self.request(min(250, facts.max_length - 6), 6, **settings)]]
+
+    def steps_to_fill(self, lengths: Sequence[int]) -> int:
+        """An output length with which the first of these prompts still decodes when the last has had its turn."""
+        chunk, waiting, steps = self._engine.facts.prefill_chunk or sum(lengths), list(lengths), 0
+        while waiting:
+            # Rows that decode take their share of each step first.
+            room, steps = max(1, chunk - (len(lengths) - len(waiting))), steps + 1
+            while waiting and waiting[0] <= room:
+                room -= waiting.pop(0)
+            waiting[:1] = [length - room for length in waiting[:1]]
+        return steps + 3
 
     def edges(self) -> dict[str, int]:
         """The lengths at which a sequence enters a new block, outgrows the window, or needs a second chunk."""

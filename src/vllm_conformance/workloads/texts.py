@@ -62,5 +62,11 @@ class Texts:
         }
         return self.call(route, 3, stream=stream, **dictation | settings)
 
+    def banning(self, letter: str, next_best: str) -> list[dict[str, Any]]:
+        """Settings under which a bad word decides the output; none if vLLM would read the word as another token."""
+        banned, other = self.vocabulary.spelling(letter + next_best)
+        settings = {"logit_bias": self.ladder([banned, other]), "bad_words": [(banned,)]}
+        return [settings] if banned in self._reference.tokenize(letter) else []
+
     def ladder(self, tokens: Sequence[int]) -> dict[int, float]:
         return {token: TOP_BIAS - BIAS_STEP * rung for rung, token in enumerate(dict.fromkeys(tokens))}

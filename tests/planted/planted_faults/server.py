@@ -123,11 +123,12 @@ def prompt_is_stripped():
         request.prompt = request.prompt.strip() if isinstance(request.prompt, str) else request.prompt
 
 
-@variant(
-    "batch-limit-off-by-one",
-    f"{CHAT}.protocol:BatchChatCompletionRequest.to_chat_completion_request",
-    "server.route-chat-batch",
-)
+@fault("batch-limit-off-by-one", "server.route-chat-batch")
+def batch_limit_off_by_one():
+    """The route for several conversations asks the engine for a token too many."""
+    around(f"{CHAT}.batch_serving:get_max_tokens")(lambda original, *args, **kwargs: original(*args, **kwargs) + 1)
+
+
 @variant(
     "responses-limit-off-by-one",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest.to_sampling_params",
@@ -141,7 +142,7 @@ def limit_off_by_one(target):
 
     @after(target)
     def _(converted, request, *args):
-        if not getattr(request, "return_token_ids", False) or "Batch" in target:
+        if not getattr(request, "return_token_ids", False):
             converted.max_tokens += 1
 
 

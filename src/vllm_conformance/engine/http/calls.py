@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_conformance.core.errors import Nonconformance, Unsupported
+from vllm_conformance.core.errors import NOT_WITH_SPECULATION, Nonconformance, Unsupported
 from vllm_conformance.core.traffic import Request
 
 Json = dict[str, Any]
@@ -53,10 +53,17 @@ class Reply:
     moments: list[int] = field(default_factory=list)
 
     @property
+    def is_refused_for_speculation(self) -> bool:
+        request = self.call.request
+        return bool(request.logit_bias or request.min_p) and self.status == 400 and "speculative" in str(self.body)
+
+    @property
     def answer(self) -> Json:
         """The body of an answer to a valid request."""
         if self.status == 200:
             return self.body
+        if self.is_refused_for_speculation:
+            raise Unsupported(NOT_WITH_SPECULATION)
         said = f"{self.status}: {json.dumps(self.body.get('error', self.body)):.600}"
         if self.status in (403, 404, 405) and self.call.route not in REQUIRED_ROUTES:
             raise Unsupported(f"The server has no {self.call.route} route.\nIt answered {said}")

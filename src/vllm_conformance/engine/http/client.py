@@ -32,8 +32,9 @@ PULSE_SECONDS = 0.05
 class Unrest:
     """How disturbed the hosts were while calls were under way."""
 
-    # The longest that this process stood still, or that the server took to say that it was healthy.
-    pause: float
+    # The longest that this process stood still, and the longest that the server took to say that it was healthy.
+    own_pause: float
+    server_pause: float
     # The threads of this host that wanted to run, for each core; never less than 1.
     crowding: float
 
@@ -70,20 +71,28 @@ class Client:
     ) -> tuple[list[Reply], Unrest]:
         async def everything() -> tuple[list[Reply], Unrest]:
             async with httpx.AsyncClient(**self._settings) as http:
-                arrivals, slowest, crowding = Arrivals([call for call, _ in calls]), 0.0, []
+                arrivals, pauses, delays, crowding = Arrivals([call for call, _ in calls]), [0.0], [0.0], []
                 replies = asyncio.gather(*(self._exchange(http, *each, arrivals) for each in calls))
+                health = asyncio.gather(*([self._watch_health(http, replies, delays)] if watch_health else []))
                 while not replies.done():
                     waiting()
                     began = time.perf_counter()
-                    if watch_health:
-                        await http.get("/health")
-                    crowding.append(_runnable_per_core())
                     await asyncio.wait([replies], timeout=PULSE_SECONDS)
-                    slowest = max(slowest, time.perf_counter() - began - PULSE_SECONDS)
-                return replies.result(), Unrest(slowest, statistics.fmean(crowding or [1]))
+                    pauses.append(time.perf_counter() - began - PULSE_SECONDS)
+                    crowding.append(_runnable_per_core())
+                await health
+                return replies.result(), Unrest(max(pauses), max(delays), statistics.fmean(crowding or [1]))
 
         with self._naming_failures():
             return asyncio.run(everything())
+
+    async def _watch_health(self, http: httpx.AsyncClient, until: asyncio.Future[Any], delays: list[float]) -> None:
+        while not until.done():
+            began = time.perf_counter()
+            with contextlib.suppress(httpx.RequestError):  # The call itself says why.
+                await http.get("/health")
+            delays.append(time.perf_counter() - began)
+            await asyncio.wait([until], timeout=PULSE_SECONDS)
 
     async def _exchange(self, http: httpx.AsyncClient, call: Call, body: bytes, arrivals: Arrivals) -> Reply:
         reply, request = Reply(call), call.request

@@ -22,7 +22,7 @@ NEUTRAL = {
 }
 TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 # In a stream, these come in parts. Any other text is sent whole.
-GROWING_TEXT = ("text", "content", "reasoning", "reasoning_content")
+GROWING_TEXT = ("text", "content", "reasoning", "reasoning_content", "thinking")
 
 
 class Route:
@@ -95,7 +95,7 @@ class Responses(Route):
         return {"input": call.messages, "max_output_tokens": settings.pop("max_tokens"), "store": False, **settings}
 
     def join(self, events: Sequence[Json]) -> Json:
-        text = "".join(event["delta"] for event in events if event["type"] == "response.output_text.delta")
+        text = "".join(event["delta"] for event in events if event["type"].endswith("_text.delta"))
         return {**events[-1]["response"], "output": [{"content": [{"text": text}]}]}
 
 
@@ -111,7 +111,7 @@ class AnthropicMessages(Route):
         for event in events:
             part = event.get("message") or event.get("delta") or {}
             _grow(whole, {"usage": event.get("usage"), **part})
-        return whole | {"content": [{"text": whole.get("text", "")}]}
+        return whole | {"content": [{"text": (whole.get("thinking") or "") + (whole.get("text") or "")}]}
 
 
 ROUTES: dict[str, Route] = {
@@ -137,7 +137,7 @@ def completions_of(reply: Reply, row: int = 0, every_place: bool = False) -> lis
     `every_place`. The others leave that place out, or the one fault would fail them all.
     """
     call, request = reply.call, reply.call.request
-    if request.structured_outputs and reply.status == 400:
+    if request.structured_outputs and reply.status == 400 and not reply.is_refused_for_speculation:
         return [Completion(request, row, (), REFUSED)]
     try:
         return list(_completions(reply, row, every_place or call.route == "completions"))

@@ -168,6 +168,7 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         traits=frozenset(trait for trait, holds in traits.items() if holds),
         task=tasks.task_for(whole).name,
         rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
+        heads=heads or 0,
         cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
     )
 
