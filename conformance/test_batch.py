@@ -8,7 +8,9 @@ from vllm_conformance.api import (
     ignored_option,
     note,
     require,
+    require_together,
     requirement,
+    serve_together,
     witness,
 )
 
@@ -44,32 +46,37 @@ def test_one_token_prompt(engine, reference, workloads):
 @requirement("drain", inside=True)
 def test_drain(engine, reference, workloads):
     """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""
+    if engine.facts.asked["max_num_seqs"] < 4:
+        raise Unsupported("The engine's arguments allow fewer than 4 sequences in a batch.")
     runs = [
-        engine.generate(
-            [workloads.request(5 + row, 24 if row == last else 3 + row, **workloads.logprobs()) for row in range(4)]
+        serve_together(
+            engine,
+            [workloads.request(5 + row, 24 if row == last else 3 + row, **workloads.logprobs()) for row in range(4)],
         )
         for last in (0, 2, 3)
     ]
     assert_served_right([entry for run in runs for entry in reference.audit(run)])
-    witness("each batch shrank to one", all({1, 4} <= run.decode_batch_sizes for run in runs))
+    for run in runs:
+        require_together(engine, run)
+        witness("each batch shrank to one", [step.decoding for step in run.steps if step.decoding][-1] == 1)
 
 
 def serve_batches_of(engine, reference, workloads, sizes):
-    facts, audit, decoded = engine.facts, [], set()
+    facts, runs = engine.facts, []
     for size in sizes:
         # The first row holds live state in two blocks, which is what a padding row tends to overwrite.
         lengths = [near_block_end(engine), *(workloads.between(1, 4) for _ in range(size - 1))]
         steps = max(7, workloads.steps_to_fill(lengths))
-        run = engine.generate([workloads.request(length, steps, **workloads.logprobs()) for length in lengths])
-        audit += reference.audit(run)
-        decoded |= {size} & run.decode_batch_sizes
-    assert_served_right(audit)
+        batch = [workloads.request(length, steps, **workloads.logprobs()) for length in lengths]
+        runs.append(serve_together(engine, batch))
+    assert_served_right([entry for run in runs for entry in reference.audit(run)])
     require(
         facts.max_sequences >= sizes[-1],
         ignored_option("max_num_seqs"),
         f"The engine is wrong: it takes {facts.max_sequences} sequences, and its backend declares no such limit.",
     )
-    witness(f"batches of exactly {sizes} decoded", decoded == set(sizes))
+    for run in runs:
+        require_together(engine, run)
 
 
 @requirement("around", variants=["8", "16", "32", "64"], inside=True)

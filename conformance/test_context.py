@@ -16,7 +16,9 @@ from vllm_conformance.api import (
     measure,
     note,
     require,
+    require_together,
     requirement,
+    serve_together,
     witness,
 )
 
@@ -34,9 +36,9 @@ def long_requests(engine, workloads, decode=DECODE, **settings):
     if length < SHORTEST and (asked < SHORTEST or not engine.facts.ranks):
         raise Unsupported(f"The engine's arguments or its model allow {length} tokens, which is no long context.")
     require(
-        length >= asked or not engine.facts.ranks,
+        engine.facts.max_length >= asked or not engine.facts.ranks,
         ignored_option("max_model_len"),
-        f"The engine is wrong: it takes {length} tokens, and it was asked for {asked}.",
+        f"The engine is wrong: it takes {engine.facts.max_length} tokens, and it was asked for {asked}.",
     )
     measure("longest sequence", length)
     text = workloads.tokens(length - decode)
@@ -95,9 +97,9 @@ def large_batches(engine, workloads, **settings):
 def test_large_batch(engine, reference, workloads):
     """In batches of 256 and of 512, every row MUST be right, with its own sampling settings."""
     for batch in large_batches(engine, workloads, **workloads.logprobs()):
-        run = engine.generate(batch)
+        run = serve_together(engine, batch)
         assert_served_right(reference.audit(run))
-        witness(f"{len(batch)} rows decoded in one step", len(batch) in run.decode_batch_sizes)
+        require_together(engine, run)
 
 
 def more_than_fits(engine, workloads, **settings):
@@ -143,7 +145,10 @@ def test_recompile(engine, workloads, variant):
         engine.generate([Request(request.prompt[:9], **request.settings()) for request in batches[0][:rows] * 2][:rows])
     engine.compilations()
     for batch in batches:
-        engine.generate(batch, keep_prefixes=True)
+        if variant == "large-batch":
+            serve_together(engine, batch)
+        else:
+            engine.generate(batch, keep_prefixes=True)
     compiled = engine.compilations()
     measure("compilations", len(compiled))
     require(

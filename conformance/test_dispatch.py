@@ -1,6 +1,7 @@
 """A model still runs its layers once each is hidden inside a torch.compile wrapper."""
 
 from itertools import zip_longest
+from pathlib import Path
 
 from vllm_conformance.api import Setup, measure, require, requirement, scan_paths, witness
 
@@ -49,14 +50,25 @@ def test_layers(engine, workloads):
 
 
 def once_a_backend(scope):
-    """The source is the same for every model, and takes too long to read for a smoke test."""
+    """Source takes too long to read for a smoke test, and `installed-source` covers that of the other models."""
     return bool(scope.mode.regional) and scope.model.name == "llama" and scope.profile != "smoke"
 
 
-@requirement("source", where=once_a_backend, inside=True)
+@requirement("source", where=once_a_backend, needs=["torch-layers"], inside=True)
 def test_source(engine):
+    """The code that serves the model, be it vLLM's, a plugin's or Transformers', MUST NOT test a layer's class."""
+    engine.require_model()
+    assert_no_class_test(map(Path, engine.facts.ranks[0].model_files))
+
+
+@requirement("installed-source", where=once_a_backend, inside=True)
+def test_installed_source(engine):
     """The models of the installed vLLM and its platform plugin MUST NOT test the class of a wrapped layer."""
-    result = scan_paths(engine.model_sources)
+    assert_no_class_test(engine.model_sources)
+
+
+def assert_no_class_test(paths):
+    result = scan_paths(paths)
     measure("files", result.files)
     # One line, so that a known failure that quotes it cannot hide another file.
     files = sorted({finding.path.as_posix().rpartition("/models/")[2] for finding in result.findings})

@@ -12,6 +12,7 @@ from vllm_conformance.api import (
     features,
     require,
     requirement,
+    serve_together,
     witness,
 )
 
@@ -128,7 +129,7 @@ def test_prefix_cache(engine, reference, workloads):
 def test_mode(engine, reference, workloads):
     """With LoRA on, the requested mode MUST still serve the requests."""
     [adapter] = adapters(reference, 81)
-    runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches(adapter=adapter)]
+    runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches(adapter=adapter)]
     assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
     prompts = short_prompts(workloads)
     plain, adapted = (engine.generate([Request(each, 10, adapter=own) for each in prompts]) for own in (None, adapter))

@@ -1,18 +1,28 @@
 """What was asked for is what served the requests."""
 
-from vllm_conformance.api import assert_mode_ran, ignored_option, measure, note, require, requirement, witness
+from vllm_conformance.api import (
+    assert_mode_ran,
+    ignored_option,
+    measure,
+    note,
+    require,
+    requirement,
+    serve_together,
+    witness,
+)
 
 
 @requirement("execution", inside=True)
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
-    runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches()]
+    runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
     assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
 
 
 @requirement("dtype", inside=True)
 def test_dtype(engine):
     """The engine's configuration, and the weights on every rank, MUST have the requested dtype."""
+    engine.require_model()
     found = {"the configuration": engine.facts.dtype}
     found |= {f"rank {index}": rank.dtype for index, rank in enumerate(engine.facts.ranks) if rank.dtype}
     wrong = [f"{where} has {dtype}, not {engine.dtype}." for where, dtype in found.items() if dtype != engine.dtype]
@@ -24,6 +34,8 @@ def test_dtype(engine):
 def test_backend(engine):
     """Every rank MUST run on the requested backend's platform, with its weights on that backend's device."""
     backend = engine.backend
+    if backend.device_type:
+        engine.require_model()
     for index, rank in enumerate(engine.facts.ranks):
         require(
             set(backend.platforms or [engine.platform]) & set(rank.platform_classes)

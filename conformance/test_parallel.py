@@ -1,6 +1,6 @@
 """A model that is split over two ranks is the same model."""
 
-from vllm_conformance.api import FORMS, assert_mode_ran, assert_served_right, features, requirement
+from vllm_conformance.api import FORMS, assert_mode_ran, assert_served_right, features, requirement, serve_together
 
 
 @requirement("parity", setup=features.TWO_RANKS)
@@ -30,5 +30,5 @@ def test_sampling(engine, reference, workloads):
 @requirement("mode", setup=features.TWO_RANKS)
 def test_mode(engine, workloads):
     """The requested mode MUST serve the requests on both ranks."""
-    runs = [engine.generate(batch, watch=True) for batch in workloads.watched_batches()]
+    runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
     assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)

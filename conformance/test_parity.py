@@ -59,11 +59,20 @@ def test_tokens(engine, reference, workloads):
     assert_served_right(reference.audit(run))
 
 
+def has_baseline(scope):
+    """Where a backend's eager mode has a dtype of its own, the reference alone judges the other modes."""
+    baseline = scope.backend.baseline
+    if baseline in (None, scope.mode.name):
+        return False
+    served = scope.backend.mode(baseline).dtypes or scope.backend.dtypes
+    return set(scope.mode.dtypes or scope.backend.dtypes) <= set(served)
+
+
 @requirement(
     "eager",
     stage=Stage.NEEDS_BASELINE,
     inside=True,
-    where=lambda scope: scope.backend.baseline not in (None, scope.mode.name),
+    where=has_baseline,
 )
 def test_eager(engine, workloads):
     """A mode MUST be as close to the reference as eager is, and MUST agree with eager where their contexts agree."""

@@ -9,6 +9,7 @@ from vllm_conformance.api import (
     measure,
     require,
     requirement,
+    serve_together,
     witness,
 )
 
@@ -38,6 +39,8 @@ def traffic(engine, workloads, kind):
 def survey(engine, workloads):
     """Send every kind in a fixed order to an untouched engine, so that no selection changes what is seen."""
     engine.require_warmup()
+    engine.require_probes()
+    regional = engine.mode.regional and not any(rank.model_out_of_reach for rank in engine.facts.ranks)
 
     def send():
         engine.untouched()
@@ -47,11 +50,11 @@ def survey(engine, workloads):
             try:
                 for phase, batches in phases.items():
                     for batch in batches:
-                        engine.generate(batch)
+                        serve_together(engine, batch)
                     seen[kind, phase] = engine.compilations()
                     # Read at once, since a later crash would take them along.
                     seen["limit hits"].update(engine.cache_limit_hits())
-                    seen["layers"] += [engine.layers()] if engine.mode.regional else []
+                    seen["layers"] += [engine.layers()] if regional else []
             except EngineFailure as failure:
                 seen |= {(kind, phase): failure for phase in phases if (kind, phase) not in seen}
                 seen["failure"] = failure
@@ -112,6 +115,7 @@ def test_cache_limit(engine, workloads):
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
     seen = survey(engine, workloads)
+    engine.require_model()
     layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
     types = reference.checkpoint.layer_types
     alike = defaultdict(list)

@@ -327,6 +327,8 @@ def test_compile_cache(engine, reference, workloads):
         raise Unsupported(
             f"Backend {engine.backend.name} declares that mode {engine.mode.name} keeps no model in vLLM's cache."
         )
+    if not saved and all(rank.declines_compile_cache for rank in engine.facts.ranks):
+        raise Unsupported("The model's code asks vLLM not to keep it once it is compiled.")
     require(
         saved,
         "The first boot saved nothing in the compile cache.",

@@ -15,6 +15,7 @@ env:
 jobs:
   run:
     runs-on: self-hosted # a machine with the device, whose python has your vLLM stack
+    timeout-minutes: 1440 # GitHub would end the job after six hours
     strategy:
       fail-fast: false
       matrix:
@@ -38,6 +39,7 @@ jobs:
     needs: run
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
+    timeout-minutes: 15
     steps:
       - uses: actions/setup-python@v5
         with:

@@ -30,7 +30,7 @@ def claim(count, environment, backend=ROCM):
     def refuse_to_wait():
         raise WouldWait
 
-    return devices.claim(backend, 3, count, environment, refuse_to_wait)
+    return devices.claim(backend, ["0", "1", "2"], count, environment, refuse_to_wait)
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
+from vllm_conformance.workloads.filling import require_together, serve_together
 from vllm_conformance.workloads.scenes import scenes
 from vllm_conformance.workloads.schedules import read_schedule
 from vllm_conformance.workloads.schemas import keyword_groups, tempted
@@ -76,10 +77,12 @@ __all__ = [
     "pooled_tally",
     "read_schedule",
     "require",
+    "require_together",
     "requirement",
     "scan_paths",
     "scenes",
     "search_beams",
+    "serve_together",
     "tempted",
     "text_of",
     "witness",

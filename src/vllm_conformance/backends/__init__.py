@@ -6,10 +6,22 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from vllm_conformance.backends.declaration import Backend, Fallback, Limits, Mode, Proof, Variant
+from vllm_conformance.backends.declaration import Backend, Fallback, Gap, Limits, Mode, Need, Proof, Provision, Variant
 from vllm_conformance.core.errors import UsageError
 
-__all__ = ["Backend", "Fallback", "Limits", "Mode", "Proof", "Variant", "backend_for", "known_backends"]
+__all__ = [
+    "Backend",
+    "Fallback",
+    "Gap",
+    "Limits",
+    "Mode",
+    "Need",
+    "Proof",
+    "Provision",
+    "Variant",
+    "backend_for",
+    "known_backends",
+]
 
 GROUP = "vllm_conformance.backends"
 # A checkout that was never installed has no entry points, so these stand in for the package's own.
@@ -22,6 +34,7 @@ BUILT_IN = {
     "tpu": "vllm_conformance.backends.tpu:TPU",
     "tt": "vllm_conformance.backends.tt:TT",
     "npu": "vllm_conformance.backends.npu:NPU",
+    "spyre": "vllm_conformance.backends.spyre:SPYRE",
     "generic": "vllm_conformance.backends.generic:GENERIC",
 }
 NO_PLATFORM = "vllm.platforms.interface.UnspecifiedPlatform"

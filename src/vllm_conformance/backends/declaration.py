@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal, get_args
 
 from vllm_conformance.core.spelling import require_known
@@ -52,6 +53,15 @@ class Proof:
 
 
 @dataclass(frozen=True)
+class Need:
+    """Software without which a mode cannot be offered."""
+
+    what: str
+    # Called in a process that has imported vLLM.
+    met: Callable[[], bool]
+
+
+@dataclass(frozen=True)
 class Variant:
     """Another way in which the backend is shipped, such as with another attention backend."""
 
@@ -60,13 +70,24 @@ class Variant:
     env: Mapping[str, str] = field(default_factory=dict)
     # The traits of the models that it does not serve.
     not_for: tuple[str, ...] = ()
+    # The built-in models that it is meant for, if not all.
+    models: tuple[str, ...] = ()
+    needs: tuple[Need, ...] = ()
+    dtypes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_known("trait", self.not_for, TRAITS)
 
     def of(self, mode: Mode) -> Mode:
-        arguments, env = merged(mode.engine_args, self.engine_args), {**mode.env, **self.env}
-        return replace(mode, name=f"{mode.name}+{self.name}", engine_args=arguments, env=env, variant=self)
+        return replace(
+            mode,
+            name=f"{mode.name}+{self.name}",
+            engine_args=merged(mode.engine_args, self.engine_args),
+            env={**mode.env, **self.env},
+            variant=self,
+            needs=(*mode.needs, *self.needs),
+            dtypes=self.dtypes or mode.dtypes,
+        )
 
 
 @dataclass(frozen=True)
@@ -83,6 +104,9 @@ class Mode:
     # Why the backend compiles on demand in this mode, with no warmup for `recompile` to hold it to.
     no_warmup: str = ""
     variant: Variant | None = None
+    needs: tuple[Need, ...] = ()
+    # Those of the backend's dtypes that it serves, if not all; the usual one first.
+    dtypes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_known("value of regional", filter(None, [self.regional]), ("suite", "backend"))
@@ -93,6 +117,40 @@ class Mode:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """A combination that the backend does not serve. A case falls into it if all that is named applies."""
+
+    reason: str
+    trait: str = ""
+    capability: str = ""
+    dtype: str = ""
+
+    def __post_init__(self) -> None:
+        require_known("trait", filter(None, [self.trait]), TRAITS)
+        require_known("capability", filter(None, [self.capability]), CAPABILITIES)
+        require_known("dtype", filter(None, [self.dtype]), DTYPES)
+        if not (self.trait or self.capability):
+            raise ValueError("a gap must name a trait or a capability")
+
+    def __str__(self) -> str:
+        models, dtype = self.trait and f" for {self.trait} models", self.dtype and f" in {self.dtype}"
+        return f"{self.capability or 'support'}{models}{dtype}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Provision:
+    """What the backend needs in order to serve a model with `trait`."""
+
+    trait: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    # The prefill budget must be a multiple of this, and of the chunk in which the model updates its state.
+    budget_multiple: int = 1
+
+    def __post_init__(self) -> None:
+        require_known("trait", [self.trait], TRAITS)
+
+
+@dataclass(frozen=True)
 class Limits:
     max_logprobs: int = 20
     head_sizes: tuple[int, ...] | None = None
@@ -100,6 +158,13 @@ class Limits:
     block_size: int | None = None
     # Each capability that the backend lacks, with the reason that the report shows.
     lacks: Mapping[Capability, str] = field(default_factory=dict)
+    gaps: tuple[Gap, ...] = ()
+    # The only values of `model_type` that it serves, where it has model code of its own.
+    model_types: tuple[str, ...] | None = None
+    # It pads each prompt to a multiple of this, and counts the padding toward the length limit.
+    prompt_padding: int = 1
+    # Its warmup uses positions as token ids, so a tiny model's vocabulary must reach as far as they do.
+    warmup_counts_tokens_up: bool = False
 
     def __post_init__(self) -> None:
         require_known("capability", self.lacks, CAPABILITIES)
@@ -151,6 +216,11 @@ class Backend:
     setup_hint: str = ""
     # Each runs in the default mode, as the mode DEFAULT+VARIANT.
     variants: tuple[Variant, ...] = ()
+    provisions: tuple[Provision, ...] = ()
+    # The ids that `device_env` takes for this machine's devices, where they need not count from 0.
+    device_ids: Callable[[], Sequence[str]] | None = None
+    # Says what stands in for the device if the plugin runs without one, and gives "" otherwise.
+    stand_in: Callable[[], str] | None = None
 
     def __post_init__(self) -> None:
         names = [mode.name for mode in self.modes]
@@ -174,6 +244,11 @@ class Backend:
                 set(named) <= set(names)
             ),
             f"its dtypes must be some of {', '.join(DTYPES)}": (self.dtypes and set(self.dtypes) <= set(DTYPES)),
+            "a mode can serve only dtypes of the backend": (
+                set(self.dtypes).issuperset(
+                    chain(*(each.dtypes for each in self.modes), *(each.dtypes for each in self.variants))
+                )
+            ),
             "each mode needs a signal that proves it ran": (
                 all(mode.prefill.any_of and mode.decode.any_of for mode in self.modes)
             ),
@@ -192,6 +267,9 @@ class Backend:
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
         return next((each for each in self.fallbacks if each.trait in traits and mode.base_name in each.modes), None)
+
+    def provisions_for(self, traits: Collection[str]) -> list[Provision]:
+        return [each for each in self.provisions if each.trait in traits]
 
     @property
     def all_modes(self) -> tuple[Mode, ...]:

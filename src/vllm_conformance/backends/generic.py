@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vllm_conformance.backends.common import ANY_GRAPH, GRAPHS, TRITON, UNCOMPILED, VLLM_DYNAMO
+from vllm_conformance.backends.common import ANY_GRAPH, GRAPHS, RENDEZVOUS, TRITON, UNCOMPILED, VLLM_DYNAMO
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 
 # A platform that compiles in a way of its own fails this, rather than passing on no evidence.
@@ -19,5 +19,6 @@ GENERIC = Backend(
     baseline="eager",
     dtypes=("bfloat16",),
     probes=(VLLM_DYNAMO, GRAPHS),
-    setup_hint="It is active only for a vLLM platform plugin that no other backend declares.",
+    env=RENDEZVOUS,
+    setup_hint="Install a vLLM platform plugin; it needs no declaration of its own.",
 )

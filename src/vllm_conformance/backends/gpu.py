@@ -11,11 +11,13 @@ from vllm_conformance.backends.common import (
     RAN_INDUCTOR,
     REPLAYED,
     REPLAYED_PIECES,
+    SMALL_MEMORY_SHARE,
     TRITON,
     UNCOMPILED,
     VLLM_DYNAMO,
+    module_needed,
 )
-from vllm_conformance.backends.declaration import DTYPES, Backend, Fallback, Mode, Proof, Variant
+from vllm_conformance.backends.declaration import DTYPES, Backend, Fallback, Gap, Limits, Mode, Proof, Variant
 
 GRAPH_MODES = ("compile", "piecewise", "graphs")
 
@@ -56,6 +58,29 @@ MODES = (
     ),
 )
 
+NO_FLOAT32_KERNEL = (
+    Gap("vLLM's LoRA kernels take 16-bit floats only", capability="lora", dtype="float32"),
+    Gap("vLLM's kernels for latent attention take 16-bit floats only", trait="mla", dtype="float32"),
+    Gap("vLLM's kernels for gated-delta layers take 16-bit floats only", trait="gated-delta", dtype="float32"),
+)
+
+# The one attention backend that all three platforms have without a further package.
+TRITON_ATTN = Variant("triton-attn", {"attention_backend": "TRITON_ATTN"}, not_for=("mla",))
+# Here vLLM sizes the cache. A size in bytes turns off the extensible cache, which is its default from 0.35 on.
+DEFAULT_CACHE = Variant("default-cache", SMALL_MEMORY_SHARE)
+
+
+def _aiter(attention: str, **scope: tuple[str, ...]) -> Variant:
+    return Variant(
+        attention.lower().replace("_", "-"),
+        {"attention_backend": attention},
+        {"VLLM_ROCM_USE_AITER": "1"},
+        needs=(module_needed("aiter", "AMD's AITER kernels"),),
+        dtypes=("bfloat16", "float16"),
+        **scope,
+    )
+
+
 CUDA = Backend(
     name="cuda",
     # CudaPlatform is an alias of one of two subclasses, and so never appears in an MRO.
@@ -73,15 +98,14 @@ CUDA = Backend(
             "vLLM runs encoder inputs uncompiled, and replays only whole decode graphs for these models",
         ),
     ),
-    # vLLM demands this share of the device free at boot, even though the suite fixes the cache's size.
-    engine_args={"gpu_memory_utilization": 0.1},
+    limits=Limits(gaps=NO_FLOAT32_KERNEL),
+    engine_args=SMALL_MEMORY_SHARE,
     # Or Triton's float32 attention computes in TF32.
     env={"TRITON_F32_DEFAULT": "ieee"},
     device_type="cuda",
     device_env="CUDA_VISIBLE_DEVICES",
     packages=("triton", "flashinfer-python"),
-    # The one attention backend that all three platforms have without a further package.
-    variants=(Variant("triton-attn", {"attention_backend": "TRITON_ATTN"}, not_for=("mla",)),),
+    variants=(TRITON_ATTN, DEFAULT_CACHE),
     setup_hint="Install vLLM's CUDA build on a host where `nvidia-smi` lists a GPU.",
 )
 
@@ -100,6 +124,14 @@ ROCM = replace(
     device_env="HIP_VISIBLE_DEVICES",
     device_env_aliases=("CUDA_VISIBLE_DEVICES",),
     packages=("triton", "amdsmi", "amd-aiter"),
+    # Left alone, vLLM takes ROCM_ATTN, and TRITON_MLA for latent attention.
+    variants=(
+        *CUDA.variants,
+        _aiter("ROCM_AITER_FA", not_for=("mla",)),
+        _aiter("ROCM_AITER_UNIFIED_ATTN", not_for=("mla",)),
+        _aiter("ROCM_AITER_MLA", models=("deepseek_v2",)),
+        _aiter("ROCM_AITER_TRITON_MLA", models=("deepseek_v2",)),
+    ),
     setup_hint="Install vLLM's ROCm build and amdsmi on a host where `amd-smi list` shows a GPU.",
 )
 
@@ -111,6 +143,7 @@ XPU = replace(
     modes=tuple(
         replace(mode, env={"VLLM_XPU_ENABLE_XPU_GRAPH": "1"}) if mode.name in GRAPH_MODES else mode for mode in MODES
     ),
+    variants=(TRITON_ATTN,),
     device_type="xpu",
     device_env="ZE_AFFINITY_MASK",
     packages=("triton-xpu", "vllm-xpu-kernels"),

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 from vllm_conformance.backends.declaration import Backend, Limits, Mode, Proof
 
 COMPILED = Proof(any_of=("jax-model", "compiled-model"))
+
+
+def chips() -> list[str]:
+    """By their device files, as asking JAX would take the chips. Newer generations appear under VFIO."""
+    files = [*Path("/dev").glob("accel[0-9]*")] or [*Path("/dev/vfio").glob("[0-9]*")]
+    return sorted(file.name for file in files)
+
+
+def stand_in() -> str:
+    return "JAX's CPU backend in place of a TPU" if os.environ.get("JAX_PLATFORMS") == "cpu" else ""
+
 
 TPU = Backend(
     name="tpu",
@@ -26,6 +40,8 @@ TPU = Backend(
             "compile-cache": "XLA keeps the compiled programs, in a cache that vLLM does not count",
         }
     ),
+    device_ids=chips,
+    stand_in=stand_in,
     packages=("vllm-tpu", "tpu-inference", "jax", "jaxlib", "libtpu", "torch-tpu"),
     setup_hint="On a TPU host, install vllm-tpu or vllm-torchtpu.",
 )

@@ -28,19 +28,27 @@ def examine() -> int:
     finally:
         lab.close()
     active = backend_for(stack.platform_classes)
+    for need in stack.unmet_needs:
+        modes = [mode.name for mode in active.all_modes if need in (each.what for each in mode.needs)] if active else []
+        print(f"This stack does not have {need}, so these modes will be unsupported: {', '.join(modes)}.\n")
+    if stack.rehearsal:
+        print(f"A run here is a rehearsal with {stack.rehearsal}, and is never conformant.\n")
     print("Installed")
-    for name, version in {"python": platform.python_version(), **stack.build, "cache": cache_root()}.items():
-        print(f"  {name:14}{version or 'none found'}")
+    installed = {"python": platform.python_version(), **stack.build, "cache": cache_root()}
+    for name, version in installed.items():
+        print(f"  {name:{max(map(len, installed))}}  {version or 'none found'}")
     if active:
         print(f"\nActive backend: {active.name} ({stack.platform_classes[0]}), {stack.device_count} x {stack.device}")
         print(f"  modes: {', '.join(mode.name for mode in active.modes)}; dtypes: {', '.join(active.dtypes)}")
         for capability, reason in active.limits.lacks.items():
             print(f"  lacks {capability}: {reason}")
+        for gap in active.limits.gaps:
+            print(f"  lacks {gap}")
         print(f"  next: vllm-conformance run --backend {active.name} --profile smoke")
-    others = [backend for backend in known_backends().values() if backend is not active]
+    others = [backend for backend in known_backends().values() if absence(backend, stack)]
     print(f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}")
     for backend in others:
-        print(f"  {backend.name:9}{backend.setup_hint}")
+        print(f"  {backend.name:{max(len(each.name) for each in others)}}  {backend.setup_hint}")
 
     warnings = [
         f"{name} is set: it {effect}."

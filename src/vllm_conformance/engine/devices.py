@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from vllm_conformance.backends import Backend
 
 @contextmanager
 def claim(
-    backend: Backend, present: int, count: int, environment: Mapping[str, str], waiting: Callable[[], None]
+    backend: Backend, present: Sequence[str], count: int, environment: Mapping[str, str], waiting: Callable[[], None]
 ) -> Iterator[dict[str, str]]:
     """Wait for `count` free devices, and give the variable that confines a process to them."""
     if backend.device_type == "cpu" and not backend.device_env:
@@ -25,7 +25,7 @@ def claim(
     variables = [backend.device_env, *backend.device_env_aliases] if backend.device_env else []
     named = next((environment[name] for name in variables if environment.get(name, "all") not in ("", "all")), "")
     # Without a variable, an engine takes all that there is.
-    visible = named.replace(",", " ").split() or [str(index) for index in range(present if variables else 1)]
+    visible = named.replace(",", " ").split() or (present if variables else ["0"])
     count = min(count, len(visible))
     while True:
         with ExitStack() as locks:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import socket
+from collections.abc import Container, Mapping
 from typing import Any
 
 from vllm_conformance.core.digests import json_digest
@@ -18,14 +19,14 @@ FORCED = {
 # Tiny models gain nothing from more threads, and lose much on a large host.
 MOST_THREADS = 4
 RELEVANT = re.compile(
-    r"(VLLM|TORCH|PYTORCH|TRITON|CUDA|NCCL|HIP|HSA|ROCM|ROCR|PT|HABANA|ZE|ONEAPI|XLA|JAX|TPU|TT|ASCEND|HCCL|OMP)[A-Z]*_"
+    r"(VLLM|TORCH|PYTORCH|TRITON|CUDA|NCCL|HIP|HSA|ROCM|ROCR|PT|HABANA|ZE|ONEAPI|XLA|JAX|TPU|TT|ASCEND|HCCL|OMP|SENDNN|FLEX)[A-Z]*_"
     r"|PYTHONPATH$|LD_PRELOAD$|MODEL_IMPL_TYPE$"
 )
 # These only say which job, shell or device this is. One that is missing here costs a compile, never a wrong graph.
 NO_SWITCH = re.compile(
     r"(CI|GITHUB|GITLAB|ACTIONS|BUILDKITE|JENKINS|HUDSON|GIT|SLURM|PYTEST|TOX|SSH|XDG|TERM|TMUX)(_|$)"
     r"|(BUILD|JOB|RUNNER)_(ID|NUMBER|NAME|TAG|URL|DISPLAY_NAME|TEMP|TRACKING_ID|WORKSPACE)$"
-    r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED)$"
+    r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED|MASTER_PORT)$"
     r"|\w*VISIBLE_(DEVICES|MODULES)$"
 )
 WITHHELD = "(withheld)"
@@ -42,6 +43,17 @@ def base_environment(workers: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"} | callers | FORCED
 
 
+def filled_in(declared: Mapping[str, str], model: str) -> dict[str, str]:
+    """A declared variable may hold {model}, and {port} for a free port."""
+    port = str(free_port()) if any("{port}" in value for value in declared.values()) else ""
+    return {name: value.replace("{port}", port).replace("{model}", model) for name, value in declared.items()}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
 def graph_tag(environment: Mapping[str, str], device: str) -> str:
     """Tells apart graphs that were compiled under other switches. A plugin may call its switch anything."""
     return json_digest([{name: value for name, value in environment.items() if not NO_SWITCH.match(name)}, device])
@@ -51,11 +63,11 @@ def is_secret(name: str, value: str) -> bool:
     return bool(SECRET_NAME.search(name.upper()) or SECRET_VALUE.search(value))
 
 
-def reportable(environment: Mapping[str, str]) -> dict[str, str]:
+def reportable(environment: Mapping[str, str], declared: Container[str] = ()) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(environment.items())
-        if RELEVANT.match(name) and not is_secret(name, value)
+        if (name in declared or RELEVANT.match(name)) and not is_secret(name, value)
     }
 
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from vllm_conformance.probes import Compilation
 
+# The capabilities that a platform is asked about at boot.
+REFUSABLE = ("prompt-logprobs", "seeds")
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -25,6 +28,16 @@ class Stack:
     model_sources: tuple[str, ...] = ()
     # The module that serves, and its first words, of which one is {model}.
     server_command: tuple[str, ...] = ()
+    # Empty where the devices count from 0.
+    device_ids: tuple[str, ...] = ()
+    # What some mode needs and this stack lacks.
+    unmet_needs: tuple[str, ...] = ()
+    # What stands in for the device; empty on real hardware.
+    rehearsal: str = ""
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.device_ids or tuple(map(str, range(self.device_count)))
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,13 @@ class Rank:
     attention_backends: tuple[str, ...] = ()
     kv_cache_bytes_per_value: int | None = None
     tensor_parallel_size: int | None = None
+    # The source files of the model's modules.
+    model_files: tuple[str, ...] = ()
+    # The model asks vLLM not to save it once compiled.
+    declines_compile_cache: bool = False
+    # Why the suite could not reach the model, and why each probe that could not attach failed.
+    model_out_of_reach: str = ""
+    unattached: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,8 @@ class EngineFacts:
     grammar_engine: str = "auto"
     # The batch sizes that device graphs were captured at.
     capture_sizes: tuple[int, ...] = ()
+    # The platform's own words for each capability that it refuses in a request.
+    refused: dict[str, str] = field(default_factory=dict)
     # What the suite changed in this engine, by name.
     changes: dict[str, str] = field(default_factory=dict)
     # The arguments that the engine was given.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES
 from vllm_conformance.gate.coverage import cases_by_backend
-from vllm_conformance.gate.verdict import ENDPOINT_ONLY, served
+from vllm_conformance.gate.verdict import caveats, served
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Answer
@@ -27,8 +27,9 @@ def conformance(reports: Sequence[Report], refused: bool, scope: str) -> Answer:
     reasons = []
     if refused:
         reasons = ["the reports were refused"]
-    elif any(report.selection.get("endpoint") for report in reports):
-        reasons = [f"the evidence {ENDPOINT_ONLY}", *(f"{name} has {why}" for name, why in objections.items() if why)]
+    elif caveats(reports):
+        reasons = [f"the evidence {caveat}" for caveat in caveats(reports)]
+        reasons += [f"{name} has {why}" for name, why in objections.items() if why]
     elif any(objections.values()):
         reasons = [f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items()]
     elif any(report.problems for report in reports):

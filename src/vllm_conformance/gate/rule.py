@@ -13,7 +13,7 @@ from vllm_conformance.gate.coverage import (
     revisions_run,
     shortfalls,
 )
-from vllm_conformance.gate.verdict import ENDPOINT_ONLY, surprises
+from vllm_conformance.gate.verdict import caveats, surprises
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import to_json
 from vllm_conformance.results.ruling import Answer, Ruling, Section
@@ -56,7 +56,7 @@ def rule(
 
 
 def _no_regression(sections: Sequence[Section], has_baseline: bool, reports: Sequence[Report]) -> Answer:
-    scope = f"; this {ENDPOINT_ONLY}" if any(report.selection.get("endpoint") for report in reports) else ""
+    scope = "".join(f"; this {caveat}" for caveat in caveats(reports))
     if failed := [section.title for section in sections if section.fails]:
         return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}{scope}")
     compared = "nothing lost against the baseline" if has_baseline else "no baseline given"

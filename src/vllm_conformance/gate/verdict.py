@@ -12,6 +12,7 @@ from vllm_conformance.results.text import counted, first_line, printable, some_o
 
 _PROVING = ("pass", "fail", "crash", "timeout")
 _MOST_CASES_LISTED = 200
+_READ_SOURCE = ("/dispatch.source", "/dispatch.installed-source")
 ENDPOINT_ONLY = "covers an endpoint only"
 NOTHING_PROVED = "nothing was proved: no case got an answer from an engine"
 
@@ -23,14 +24,21 @@ def judge_run(report: Report) -> Verdict:
     return Verdict(not lines, [printable(line) for line in lines])
 
 
+def caveats(reports: Sequence[Report]) -> list[str]:
+    """Why the reports say less than that a backend works, each as the end of a sentence."""
+    found = [ENDPOINT_ONLY] if any(report.selection.get("endpoint") for report in reports) else []
+    stand_ins = dict.fromkeys(stand_in for report in reports for stand_in in report.stand_ins)
+    return found + [f"is a rehearsal with {stand_in}, which says nothing of the hardware" for stand_in in stand_ins]
+
+
 def proves_something(cases: Iterable[Record]) -> bool:
     return any(case["status"] in _PROVING for case in served(cases))
 
 
 def served(cases: Iterable[Record]) -> list[Record]:
-    """Reading source takes no engine, so it counts only where there is nothing else."""
+    """Reading source serves no request, so it counts only where there is nothing else."""
     everything = list(cases)
-    return [case for case in everything if not case["id"].endswith("/dispatch.source")] or everything
+    return [case for case in everything if not case["id"].endswith(_READ_SOURCE)] or everything
 
 
 def defects(report: Report) -> list[str]:

@@ -7,13 +7,12 @@ from typing import Any
 
 from vllm_conformance.engine.environment import shown
 from vllm_conformance.engine.facts import EngineFacts
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.lab.running import Running
 
 
-def boot_record(
-    spec: EngineSpec, driver: str, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None
-) -> dict[str, Any]:
+def boot_record(running: Running, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None) -> dict[str, Any]:
     """`facts` is None for an engine that did not boot."""
+    spec, driver = running.spec, running.driver.name
     return {
         "type": "boot",
         "cell": spec.cell,
@@ -22,6 +21,7 @@ def boot_record(
         "driver": driver,
         "task": task,
         "arguments": shown("", {**arguments, **(spec.server_arguments if driver == "server" else {})}),
+        "variables": running.variables,
         "resolved": facts.resolved() if facts else None,
         "changes": facts.changes if facts else None,
     }

@@ -42,7 +42,7 @@ SAMPLE_PROMPTS, LIKELIEST = 24, 5
 
 def servable(model: Model) -> Model:
     """A tiny model as `vllm-conformance checkpoint` writes it: fit for every check and every profile."""
-    return replace(model, length=sizes.length({}, "release"), reads_text=True) if model.recipe else model
+    return replace(model, length=sizes.length({}, "release"), reads_text=True, vocabulary=0) if model.recipe else model
 
 
 class EndpointLab(Lab):
@@ -105,7 +105,7 @@ class EndpointLab(Lab):
     def _model_of(self, spec: EngineSpec) -> Model:
         return servable(spec.served_model)
 
-    def _start(self, spec: EngineSpec, arguments: Mapping[str, Any]) -> Running:
+    def _start(self, spec: EngineSpec, arguments: Mapping[str, Any], switches: Mapping[str, str]) -> Running:
         log = self._scratch / "endpoint.log"
         log.write_text("")
         launch = self._launch(spec, self._host.bare(), {}, log)

@@ -15,6 +15,7 @@ from vllm_conformance.core.errors import (
     Crash,
     EngineFailure,
     Nonconformance,
+    SuiteError,
     Timeout,
     Unsupported,
 )
@@ -27,6 +28,7 @@ from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import require_no_reasoning
 from vllm_conformance.lab.lab import Lab
+from vllm_conformance.lab.limits import require_capable
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.server import Server
 from vllm_conformance.lab.spec import EngineSpec
@@ -42,6 +44,8 @@ OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
 # One step, with no decode, no batch of one and no sampling.
 SIMPLEST_PROMPTS = (Request((3, 4, 5, 6, 7), 1), Request((8, 9, 10), 1))
 SERVES_NOTHING = "failure on the simplest prompts"
+NO_MODEL = "Give the worker a get_model() that returns the torch module, or declare that it lacks torch-layers."
+NO_PROBE = "It may not fit this version of the plugin. A declaration can name another probe: see docs/vendors.md."
 
 
 class Engine:
@@ -89,11 +93,8 @@ class Engine:
     @property
     def length(self) -> int:
         """The longest sequence to send: the engine's limit, unless that is an endpoint's own and beyond the profile."""
-        return (
-            min(self.facts.max_length, self._spec.length)
-            if "max_model_len" not in self.chosen
-            else self.facts.max_length
-        )
+        limit = self.facts.max_length - self.backend.limits.prompt_padding + 1
+        return limit if "max_model_len" in self.chosen else min(limit, self._spec.length)
 
     @property
     def server(self) -> Server:
@@ -121,6 +122,9 @@ class Engine:
             raise Unsupported(NOT_WITH_SPECULATION)
         if any(request.structured_outputs for request in requests):
             require_no_reasoning(self.chosen)
+        if watch:
+            self.require_probes()
+            self.require_model()
         try:
             run = self._serve(requests, draw, watch, keep_prefixes)
         except (Crash, Timeout):
@@ -155,8 +159,7 @@ class Engine:
 
     def require_enabled(self, feature: Capability) -> None:
         """Chunked prefill and prefix caching are on by default, so only a declared reason may turn one off."""
-        if reason := self.backend.limits.lacks.get(feature):
-            raise Unsupported(f"Backend {self.backend.name} lacks {feature}: {reason}")
+        require_capable(self._spec, [feature], lambda: self.traits)
         if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[feature]:
             return
         if self.chosen.get(f"enable_{feature.replace('-', '_')}") is False:
@@ -168,6 +171,16 @@ class Engine:
     def require_warmup(self) -> None:
         if self.mode.no_warmup:
             raise Unsupported(f"Mode {self.mode.name} has no warmup: {self.mode.no_warmup}")
+
+    def require_model(self) -> None:
+        for rank in self.facts.ranks:
+            if rank.model_out_of_reach:
+                raise SuiteError(f"The suite cannot reach the worker's model.\n{rank.model_out_of_reach}\n{NO_MODEL}")
+
+    def require_probes(self) -> None:
+        for rank in self.facts.ranks:
+            for name, cause in rank.unattached.items():
+                raise SuiteError(f"The probe {name} could not attach to the worker.\n{cause}\n{NO_PROBE}")
 
     def untouched(self) -> None:
         """Make sure that the engine has served nothing since its warmup."""
@@ -197,6 +210,7 @@ class Engine:
 
     def compilations(self) -> list[Compiled]:
         """What has compiled on any rank since warmup, or since the last call."""
+        self.require_probes()
         return [compiled for rank in self._ask(protocol.Compilations()) for compiled in rank]
 
     def blind_probes(self) -> list[str]:
@@ -209,9 +223,11 @@ class Engine:
         return all(self._ask(protocol.ProvokeCacheLimit()))
 
     def layers(self) -> list[ServedLayer]:
+        self.require_model()
         return self._ask(protocol.Layers())[0]
 
     def try_wrapping(self, request: Request) -> WrappingTrial:
+        self.require_model()
         try:
             return self._ask(protocol.TryWrapping(request))
         finally:

@@ -94,6 +94,9 @@ def absence(backend: Backend, stack: Stack) -> str | None:
     active = backend_for(stack.platform_classes)
     if active and active.name == backend.name:
         return None
+    # Any plugin can be run as if it had no declaration.
+    if active and backend.name == "generic" and not stack.platform_classes[0].startswith("vllm."):
+        return None
     if stack.import_error:
         return f"vLLM does not import: {stack.import_error}"
     if not active:

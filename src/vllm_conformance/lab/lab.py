@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.core.errors import Blocked, EngineFailure, SuiteError, Unsupported, UsageError
+from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, SuiteError, UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.driver import Driver, Launch
-from vllm_conformance.engine.environment import FORCED, base_environment, graph_tag
+from vllm_conformance.engine.environment import FORCED, base_environment, filled_in, graph_tag, reportable
 from vllm_conformance.engine.facts import EngineFacts, GivenArguments, Stack
 from vllm_conformance.engine.http.driver import ServerDriver
 from vllm_conformance.engine.protocol import Boot, SortArguments
@@ -28,10 +28,10 @@ from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.given import rounding_for, unfollowed
 from vllm_conformance.lab.host import Host, absence
+from vllm_conformance.lab.limits import missing_architecture, require_mode_offered, require_servable
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.sizes import MAX_LENGTH
 from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.process.progress import Progress
@@ -74,7 +74,7 @@ class Lab:
         # What is known of the engines of the model in hand, by engine name.
         self.remembered: dict[tuple[str, Any], Any] = {}
         self._facts: dict[str, EngineFacts] = {}
-        self._failed_boots: dict[str, str] = {}
+        self._failed_boots: dict[str, Outcome] = {}
 
     def stack(self) -> Stack:
         with self.progress.during("import", "importing vLLM") as waiting:
@@ -105,8 +105,10 @@ class Lab:
         if spec.model.recipe and not self._failed_boots:
             self.references.begin(self._model_of(spec))
         if reason := self.absence(spec.backend):
-            self._failed_boots[spec.name] = reason
-            raise Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
+            absent = Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
+            self._failed_boots[spec.name] = absent
+            raise absent
+        require_mode_offered(spec, self.stack())
 
     def reference(self, spec: EngineSpec, engine_length: Callable[[], int] = lambda: MAX_LENGTH) -> Reference:
         return Reference(
@@ -132,12 +134,12 @@ class Lab:
         if self._running and self._running.spec.name == spec.name:
             return self._running
         if spec.name in self._failed_boots:
-            raise Blocked(self._failed_boots[spec.name])
+            raise self._failed_boots[spec.name].with_traceback(None)
         checkpoint = self.reference(spec).checkpoint
-        _require_servable(spec, checkpoint)
+        require_servable(spec, checkpoint)
         arguments = spec.arguments(checkpoint, of_setup(), self.settings.trust_remote_code)
         self.stop()
-        self._running = running = self._start(spec, arguments)
+        self._running = running = self._start(spec, arguments, spec.switches(checkpoint))
         probes = (*spec.backend.probes, *spec.booted_mode.probes)
         sees_layers = "torch-layers" not in spec.backend.limits.lacks
         boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, spec.regional_warmup())
@@ -145,27 +147,23 @@ class Lab:
         try:
             facts = running.driver.boot(boot)
         except (EngineFailure, SuiteError) as failure:
-            self._records.append(boot_record(spec, running.driver.name, checkpoint.task, arguments, None))
+            self._records.append(boot_record(running, checkpoint.task, arguments, None))
             message = self._abandon(running, failure)
-            if isinstance(failure, SuiteError):
-                raise SuiteError(message) from None
-            self._failed_boots[spec.name] = f"The engine did not boot.\n{message}"
-            raise Blocked(self._failed_boots[spec.name]) from None
+            blocked = missing_architecture(message) or Blocked(f"The engine did not boot.\n{message}")
+            self._failed_boots[spec.name] = SuiteError(message) if isinstance(failure, SuiteError) else blocked
+            raise self._failed_boots[spec.name] from None
         running.boot_seconds = time.monotonic() - began
         self._facts[spec.name] = replace(facts, asked=arguments)
-        self._records.append(boot_record(spec, running.driver.name, checkpoint.task, arguments, facts))
+        self._records.append(boot_record(running, checkpoint.task, arguments, facts))
         return running
 
-    def _start(self, spec: EngineSpec, arguments: Mapping[str, Any]) -> Running:
-        backend, mode, stack = spec.backend, spec.booted_mode, self.stack()
+    def _start(self, spec: EngineSpec, arguments: Mapping[str, Any], switches: Mapping[str, str]) -> Running:
+        backend, stack = spec.backend, self.stack()
         with contextlib.ExitStack() as resources:
             own = Path(tempfile.mkdtemp(dir=self._scratch))
             resources.callback(shutil.rmtree, own, ignore_errors=True)
             vllm_root = self._scratch / spec.cell if spec.setup.keeps_compile_cache else own / "vllm"
-            defaults, switches = (
-                {name: value.replace("{model}", arguments["model"]) for name, value in declared.items()}
-                for declared in (backend.env, mode.env)
-            )
+            defaults, switches = (filled_in(declared, arguments["model"]) for declared in (backend.env, switches))
             environment = defaults | self.environment | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
@@ -179,7 +177,7 @@ class Lab:
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = math.prod(arguments.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data"))
                 environment |= resources.enter_context(
-                    devices.claim(backend, stack.device_count, ranks, environment, waiting)
+                    devices.claim(backend, stack.devices, ranks, environment, waiting)
                 )
             log = own / "engine.log"
             driver: Driver
@@ -188,9 +186,9 @@ class Lab:
                 driver = ServerDriver(launch, stack.server_command, spec.server_arguments)
             else:
                 driver = StepwiseDriver(
-                    self._launch(spec, self._host.launcher_for(backend, mode.env), environment, log)
+                    self._launch(spec, self._host.launcher_for(backend, switches), environment, log)
                 )
-            return Running(spec, driver, resources.pop_all(), ranks)
+            return Running(spec, driver, resources.pop_all(), ranks, reportable(environment, defaults | switches))
 
     def _launch(self, spec: EngineSpec, launcher: Launcher, environment: Mapping[str, str], log: Path) -> Launch:
         timeouts = (self.settings.boot_timeout, self.settings.step_timeout)
@@ -237,17 +235,3 @@ class Lab:
         self._scores.trim()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()
-
-
-def _require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
-    backend, variant, head_size = spec.backend, spec.mode.variant, checkpoint.head_size
-    if variant and (traits := checkpoint.traits.intersection(variant.not_for)):
-        raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
-    if spec.setup.served and checkpoint.task != "generation":
-        raise Unsupported(f"The suite asks a server for text alone, and the model's task is {checkpoint.task}.")
-    ranks = spec.given.engine.get("tensor_parallel_size", 1)
-    if spec.model.recipe and checkpoint.heads % ranks:
-        raise Unsupported(f"The tiny model's {checkpoint.heads} heads do not split over {ranks} ranks; ask for fewer.")
-    sizes = backend.limits.head_sizes
-    if head_size and sizes and head_size not in sizes:
-        raise Unsupported(f"Backend {backend.name} declares head sizes {sizes}; the model has {head_size}.")

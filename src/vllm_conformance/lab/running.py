@@ -20,6 +20,8 @@ class Running:
     # Releases its devices and removes its caches.
     resources: ExitStack
     ranks: int
+    # The part of its environment that a report shows.
+    variables: dict[str, str] = field(default_factory=dict)
     boot_seconds: float = 0.0
     used: bool = False
     _log_sent: int = 0

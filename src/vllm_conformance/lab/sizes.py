@@ -11,7 +11,7 @@ LARGE_SEQUENCES, LARGE_CHUNK = 512, 2048
 LONG_CONTEXT = {"smoke": 2**13, "standard": 2**13, "release": 2**15}
 BEYOND = 256
 TINY_KV_CACHE_BYTES, REAL_KV_CACHE_BYTES = 2**27, 2**31
-# With one of these, the user sizes the cache.
+# With one of these, the user or a variant sizes the cache.
 CACHE_SIZES = {"gpu_memory_utilization", "num_gpu_blocks_override"}
 TOKENS_A_ROW = 160
 
@@ -28,15 +28,26 @@ def length(chosen: Table, long_context_of: str | None) -> int:
     )
 
 
-def arguments(stated: Table, length: int, large: bool) -> dict[str, int]:
-    """vLLM wants a step to have room for a token of each row, and for a whole prompt if it may not split one."""
+def arguments(stated: Table, length: int, large: bool, budget_multiple: int = 1) -> dict[str, int]:
+    """vLLM wants a step to have room for each row's tokens, and for a whole prompt if it may not split one."""
     rows, chunk = (LARGE_SEQUENCES, LARGE_CHUNK) if large else (MAX_SEQUENCES, PREFILL_CHUNK)
     whole = length if stated.get("enable_chunked_prefill") is False else 0
+    a_row = 1 + ((stated.get("speculative_config") or {}).get("num_speculative_tokens") or 0)
+    budget = max(chunk, whole, 2 * stated.get("max_num_seqs", 0), a_row * stated.get("max_num_seqs", rows))
     return {
         "max_model_len": length,
-        "max_num_seqs": min(rows, stated.get("max_num_batched_tokens", rows)),
-        "max_num_batched_tokens": max(chunk, whole, 2 * stated.get("max_num_seqs", 0)),
+        "max_num_seqs": min(rows, max(1, stated.get("max_num_batched_tokens", budget) // a_row)),
+        "max_num_batched_tokens": _rounded_up(budget, budget_multiple),
     }
+
+
+def highest_position(stated: Table, length: int) -> int:
+    """A warmup may put a whole chunk after a context that is nearly as long as the limit."""
+    return _rounded_up(length + max(min(length, LARGE_CHUNK), stated.get("max_num_batched_tokens", 0)), 128)
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def cache_bytes(checkpoint: Checkpoint, tiny: bool, dtype: str, length: int, rows: int) -> int:

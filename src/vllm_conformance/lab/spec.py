@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -86,19 +87,36 @@ class EngineSpec:
         model = replace(self.model, overrides=overrides if isinstance(overrides, Mapping) else {})
         if not model.recipe:
             return model
+        counts_up = self.backend.limits.warmup_counts_tokens_up
         return replace(
-            model, length=self.length if self.length > sizes.MAX_LENGTH else 0, reads_text=self.setup.reads_text
+            model,
+            length=self.length if self.length > sizes.MAX_LENGTH else 0,
+            reads_text=self.setup.reads_text,
+            vocabulary=sizes.highest_position(self.stated, self.length) if counts_up else 0,
         )
+
+    def switches(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """The variables that the engine gets whatever the caller has set."""
+        tables = [each.env for each in self.backend.provisions_for(checkpoint.traits)]
+        tables += [self.model.recipe.env if self.model.recipe else {}, self.booted_mode.env]
+        return {name: value for table in tables for name, value in table.items()}
+
+    def _budget_multiple(self, checkpoint: Checkpoint) -> int:
+        multiples = [each.budget_multiple for each in self.backend.provisions_for(checkpoint.traits)]
+        multiples += [checkpoint.state_chunk] if max(multiples, default=1) > 1 else []
+        return math.lcm(self.backend.limits.prompt_padding, *multiples)
 
     def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
         length = min(self.length, checkpoint.max_length or self.length)
         tiny = bool(self.model.recipe)
-        own = {
+        own: dict[str, Any] = {
             # Some plugins choose their implementation by the hub id.
             "model": checkpoint.path if tiny else self.model.selector,
             "dtype": self.dtype,
             "seed": 0,
-            **sizes.arguments(self.stated, length, self.setup.large),
+            **sizes.arguments(
+                merged(self.stated, of_setup), length, self.setup.large, self._budget_multiple(checkpoint)
+            ),
             "enable_chunked_prefill": True,
             "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
             "block_size": self.backend.limits.block_size,
@@ -106,7 +124,8 @@ class EngineSpec:
             "disable_log_stats": False,
             "trust_remote_code": trust_remote_code,
         }
-        if not self.given.engine.keys() & sizes.CACHE_SIZES:
+        of_variant = self.mode.variant.engine_args if self.mode.variant else {}
+        if sizes.CACHE_SIZES.isdisjoint([*self.given.engine, *of_variant]):
             rows = (own | self.stated)["max_num_seqs"]
             own["kv_cache_memory_bytes"] = sizes.cache_bytes(checkpoint, tiny, self.dtype, length, rows)
         return merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)

@@ -24,3 +24,6 @@ class Checkpoint:
     # Keys and values over all layers, as an estimate for sizing the cache.
     cache_values_per_token: int = 0
     heads: int = 0
+    model_type: str = ""
+    # How many tokens a recurrent layer takes at a time, if the configuration says.
+    state_chunk: int = 1

@@ -34,6 +34,8 @@ class Recipe:
     engine: Mapping[str, Any] = field(default_factory=dict)
     # For each parameter of the mechanism, another value that must visibly change the output.
     sensitive_to: Mapping[str, Any] = field(default_factory=dict)
+    # Variables that this model is served with.
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Model:
     reads_text: bool = False
     # Changes to its configuration that the engine is asked to make, and so the reference too.
     overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # The least vocabulary that the backend can warm up with.
+    vocabulary: int = 0
 
 
 class RecipeFile(msgspec.Struct):
@@ -64,6 +68,7 @@ class RecipeFile(msgspec.Struct):
     config: _Table = {}
     engine: _Table = {}
     sensitive_to: _Table = {}
+    env: Annotated[dict[str, str | int | bool], msgspec.Meta(description='a table such as { NAME = "1" }')] = {}
 
 
 def label(text: str) -> str:
@@ -85,6 +90,7 @@ def read_recipe(path: Path) -> Model:
         covers=file.covers,
         engine=file.engine,
         sensitive_to=file.sensitive_to,
+        env={name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in file.env.items()},
     )
     return Model(label(path.stem), str(path), recipe, file.core, tuple(file.lacks), tuple(file.meant_for))
 
@@ -101,4 +107,6 @@ def _recipe_file(text: str) -> RecipeFile:
         raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
     file.meant_for = [family.strip().lower() for family in file.meant_for]
     require_known("family", file.meant_for, FOCUSED_FAMILIES)
+    if unfit := [name for name, value in file.env.items() if not name.isidentifier() or "\0" in str(value)]:
+        raise ValueError(f"env cannot set {unfit[0]!r} so")
     return file

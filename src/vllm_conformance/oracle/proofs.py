@@ -19,7 +19,9 @@ def _shows(proof: Proof, signals: Mapping[str, int]) -> bool:
     return any(map(signals.get, proof.any_of)) and not any(map(signals.get, proof.none_of))
 
 
-def _lapses(mode: Mode, runs: Sequence[Run]) -> list[str]:
+def _lapses(mode: Mode, runs: Sequence[Run], traits: Collection[str]) -> list[str]:
+    if "encoder-decoder" in traits:
+        mode = replace(mode, prefill=Proof((*mode.prefill.any_of, "python-layers")))
     lapses = []
     for run in runs:
         for index, step in enumerate(run.steps):
@@ -43,7 +45,6 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
     fallback = backend.fallback(mode, traits)
     if "encoder-decoder" in traits:
         evidence.note("vLLM runs a step with encoder input uncompiled, so only decode steps are judged")
-        mode = replace(mode, prefill=Proof((*mode.prefill.any_of, "python-layers")))
     steps = [step for run in runs for step in run.steps]
     evidence.witness(
         "decode steps were watched",
@@ -52,13 +53,14 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
     evidence.measure("steps watched", len(steps))
     if fallback:
         evidence.note(f"declared fallback to {fallback.to}: {fallback.reason}")
+        asked, mode = mode, backend.mode(fallback.to)
+        # The two proofs may overlap, so the asked mode's shows nothing while the fallback's holds.
         require(
-            _lapses(mode, runs),
+            not _lapses(mode, runs, traits) or _lapses(asked, runs, traits),
             "A declared fallback no longer happens.",
-            f"The declaration is wrong: it says {fallback.trait} models run in {fallback.to}, yet {mode.name} ran.",
+            f"The declaration is wrong: it says {fallback.trait} models run in {fallback.to}, yet {asked.name} ran.",
         )
-        mode = backend.mode(fallback.to)
-    lapses, watched = _lapses(mode, runs), sum(len(step.signals) for step in steps)
+    lapses, watched = _lapses(mode, runs, traits), sum(len(step.signals) for step in steps)
     require(
         not lapses,
         "The requested mode did not serve the requests.",

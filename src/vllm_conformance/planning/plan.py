@@ -23,6 +23,8 @@ NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", "draft-model": "speculation"}
 # The families that a variant of a backend can break, with another attention kernel for one.
 VARIANT_FAMILIES = ("parity", "batch", "recompile", "mode", "scheduling", "context")
+# It judges every model that is installed, so it is no part of a run on some models.
+WHOLE_INSTALL = "dispatch.installed-source"
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,6 @@ def default_models(backend: Backend) -> list[Model]:
 
 def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     models = selection.models or default_models(backend)[: 1 if selection.profile == "smoke" else None]
-    dtypes = selection.dtypes or backend.dtypes[: None if selection.profile == "release" else 1]
     modes = sorted(backend.all_modes, key=lambda mode: mode.name != backend.baseline)
     if not selection.modes and (asked := backend.mode_asked_by(selection.arguments)):
         selection = replace(selection, modes=(asked.name,))
@@ -97,20 +98,27 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     first_model = default_models(backend)[0]
     for model in models:
         refused = "float16" if model.recipe and model.recipe.model_type in NO_FLOAT16 else None
-        for dtype in (
-            dtype for dtype in dtypes if (dtype in backend.dtypes or selection.endpoint) and dtype != refused
-        ):
-            for mode in modes:
+        for dtype in (dtype for dtype in selection.dtypes or backend.dtypes if dtype != refused):
+            for mode in (mode for mode in modes if _runs_in(selection, backend, mode, dtype)):
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:
                     if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
                         yield Case(backend, model, mode, dtype, requirement)
 
 
+def _runs_in(selection: Selection, backend: Backend, mode: Mode, dtype: str) -> bool:
+    if selection.endpoint and selection.dtypes:
+        return True
+    served = mode.dtypes or backend.dtypes
+    return dtype in served[: None if selection.dtypes or selection.profile == "release" else 1]
+
+
 def _requirements(selection: Selection) -> list[Requirement]:
     def wanted(requirement: Requirement) -> bool:
         if requirement.id in OPTIONAL:
             return requirement.id in selection.extras
+        if requirement.id == WHOLE_INSTALL and selection.models:
+            return requirement.id in selection.checks
         if selection.checks:
             return not {requirement.id, requirement.family}.isdisjoint(selection.checks)
         return selection.profile != "smoke" or requirement.smoke or not _tests_a_feature(requirement)
@@ -142,6 +150,10 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
         return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
     if selection.endpoint:
         return True
+    if mode.variant and mode.variant.models:
+        if model.name not in mode.variant.models and not (selection.modes and selection.models):
+            return False
+        first_model = True
     if mode.variant and not _covers_variant(selection, requirement, first_model):
         return False
     if requirement.family in FOCUSED_FAMILIES:

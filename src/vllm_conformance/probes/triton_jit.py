@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from vllm_conformance.probes import Compilation, Probe
@@ -24,7 +25,9 @@ class TritonJit(Probe):
     def applies(self) -> bool:
         from vllm.triton_utils import HAS_TRITON
 
-        return bool(HAS_TRITON)
+        # vLLM warms no kernel up under enforce_eager, which it may set by itself. The interpreter compiles none.
+        skips_warmup = self.worker.vllm_config.model_config.enforce_eager
+        return bool(HAS_TRITON) and not skips_warmup and os.environ.get("TRITON_INTERPRET") != "1"
 
     def _on_compile(self, **event: Any) -> Any:
         self._seen.append(Compilation(event["fn"].name, str(event["key"])))

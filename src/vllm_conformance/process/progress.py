@@ -15,6 +15,11 @@ class Progress:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self.seconds: dict[str, float] = defaultdict(float)
+        self.begin("")
+
+    def begin(self, case: str) -> None:
+        self._case = case
+        self._case_began = self._last_word = time.monotonic()
 
     @contextmanager
     def during(self, account: str, activity: str) -> Iterator[Callable[[], None]]:
@@ -24,9 +29,13 @@ class Progress:
 
         def waiting() -> None:
             nonlocal due
-            if (elapsed := time.monotonic() - began) > due:
-                due = elapsed + NOTICE_SECONDS
-                self._say(f"{activity} ({elapsed:.0f} s)")
+            now = time.monotonic()
+            if (elapsed := now - began) > due:
+                due, self._last_word = elapsed + NOTICE_SECONDS, now
+                self._say(f"{self._case}: {activity} ({elapsed:.0f} s)".removeprefix(": "))
+            elif self._case and now - self._last_word > 2 * NOTICE_SECONDS:  # A long case of short waits.
+                self._last_word = now
+                self._say(f"{self._case}: running ({now - self._case_began:.0f} s)")
 
         try:
             yield waiting

@@ -39,6 +39,11 @@ class Report:
     def interrupted(self) -> bool:
         return self.ended and bool(self.records[-1].get("interrupted"))
 
+    @property
+    def stand_ins(self) -> list[str]:
+        """What took a device's place, if the run was a rehearsal."""
+        return list(dict.fromkeys(filter(None, (each.get("rehearsal") for each in self.environments))))
+
     def of_type(self, kind: str) -> list[Record]:
         return [record for record in self.records if record["type"] == kind]
 

@@ -43,6 +43,7 @@ class EnvironmentLine(msgspec.Struct):
     build: Record
     backend: str | None = None
     variables: Record | None = None
+    rehearsal: str | None = None
 
 
 class CaseLine(msgspec.Struct):
@@ -86,6 +87,7 @@ class BootLine(msgspec.Struct):
     cell: str
     setup: str | None = None
     arguments: Record | None = None
+    variables: Record | None = None
     resolved: Record | None = None
     changes: Record | None = None
 

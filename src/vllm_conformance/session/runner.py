@@ -12,9 +12,11 @@ import pytest
 
 from vllm_conformance.core import evidence
 from vllm_conformance.core.cases import Status
-from vllm_conformance.core.errors import NO_INSIDE, Outcome, Unproved, Unsupported, UsageError
+from vllm_conformance.core.errors import NO_INSIDE, Nonconformance, Outcome, Unproved, Unsupported, UsageError
 from vllm_conformance.engine.environment import reportable
+from vllm_conformance.engine.facts import REFUSABLE
 from vllm_conformance.lab.handle import Engine
+from vllm_conformance.lab.limits import require_capable
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record
@@ -28,7 +30,7 @@ class Runner:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._evidence = evidence.Evidence()
-        self._introduced = False
+        self._introduced: set[str | None] = set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -41,6 +43,7 @@ class Runner:
             return (yield)
         if case.requirement.inside and self._context.selection.endpoint:
             raise Unsupported(NO_INSIDE)
+        self._context.lab.progress.begin(str(case.id))
         self._context.lab.require_present(self._context.spec_of(case))
         self._require_capabilities(case)
         engine = pyfuncitem.funcargs.get("engine")
@@ -56,12 +59,16 @@ class Runner:
         return result
 
     def _require_capabilities(self, case: Case) -> None:
-        lacks, stack = dict(case.backend.limits.lacks), self._context.lab.stack()
-        if stack.device_count < 2 and not stack.count_error:
-            lacks.setdefault("tensor-parallel", "this machine has one device")
-        for capability in case.requirement.needs:
-            if capability in lacks:
-                raise Unsupported(f"Backend {case.backend.name} lacks {capability}: {lacks[capability]}")
+        spec, needs, stack = self._context.spec_of(case), case.requirement.needs, self._context.lab.stack()
+        engine = Engine(self._context.lab, spec)
+        require_capable(spec, needs, lambda: engine.traits)
+        if "tensor-parallel" in needs and stack.device_count < 2 and not stack.count_error:
+            raise Unsupported(f"Backend {case.backend.name} lacks tensor-parallel: this machine has one device")
+        for capability in sorted(set(REFUSABLE).intersection(needs)):
+            if words := engine.facts.refused.get(capability):
+                raise Nonconformance(
+                    f"The platform refuses {capability}: {words}\nBackend {case.backend.name} declares no such limit."
+                )
         if stack.count_error and "tensor-parallel" in case.requirement.needs:
             evidence.note(f"two ranks were tried, as the platform cannot count its devices: {stack.count_error}")
 
@@ -81,7 +88,7 @@ class Runner:
         if not case or (call.when == "setup" and not call.excinfo):
             return report
         lab = self._context.lab
-        records = [*self._introduction(), *lab.drain_records()]
+        records = [*self._introduction(case), *lab.drain_records()]
         error = call.excinfo.value if call.excinfo else None
         if call.when != "teardown":
             record = self._case_record(case, error, call.duration)
@@ -95,21 +102,26 @@ class Runner:
         setattr(report, RECORDS, records)
         return report
 
-    def _introduction(self) -> list[Record]:
-        if self._introduced:
+    def _introduction(self, case: Case) -> list[Record]:
+        lab = self._context.lab
+        stack, backend = lab.stack(), lab.active_backend() if lab.absence(case.backend) else case.backend
+        name = backend.name if backend else None
+        if name in self._introduced:
             return []
-        self._introduced = True
-        stack = self._context.lab.stack()
-        active = self._context.lab.active_backend()
+        self._introduced.add(name)
+        # What a mode overrides stands in each boot's record, with the value that the engine got.
+        overridden = {variable for mode in (backend.modes if backend else ()) for variable in mode.env}
+        variables = {each: value for each, value in reportable(lab.environment).items() if each not in overridden}
         environment = {
             "type": "environment",
-            "backend": active.name if active else None,
+            "backend": name,
             "build": stack.build,
             "platform": next(iter(stack.platform_classes), ""),
             "device": stack.device,
             "python": platform.python_version(),
             "host": socket.gethostname(),
-            "variables": {} if self._context.selection.endpoint else reportable(self._context.lab.environment),
+            "variables": {} if self._context.selection.endpoint else variables,
+            **({"rehearsal": stack.rehearsal} if stack.rehearsal else {}),
         }
         return [environment]
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 import pytest
 
 from vllm_conformance.gate.verdict import (
-    ENDPOINT_ONLY,
     NOTHING_PROVED,
     build_mismatches,
+    caveats,
     defects,
     judge_run,
     proves_something,
@@ -39,7 +39,7 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
     holds = judge_run(report).holds
-    scope = f", and it {ENDPOINT_ONLY}" if report.selection.get("endpoint") else ""
+    scope = printable("".join(f", and it {caveat}" for caveat in caveats([report])))
     lines = [*defects(report), *build_mismatches([report]), *report.problems]
     for line in lines if proves_something(report.cases) else [*lines, NOTHING_PROVED]:
         terminal.line(printable(line), red=True)

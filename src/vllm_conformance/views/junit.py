@@ -23,14 +23,16 @@ def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
             _outcome(element, "error", "missing", "planned, but not in the report")
             suites.setdefault(backend_of(case_id), []).append(element)
 
+    # CI servers show the names of suites and cases, and seldom anything else.
+    mark = " (rehearsal)" if any(report.stand_ins for report in reports) else ""
     # A cut report or an expired entry belongs to no case, and must still turn the job red.
-    overall = Element("testcase", classname="vllm-conformance", name="verdict")
+    overall = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}")
     if not verdict.holds:
         _outcome(overall, "failure", "verdict", "\n".join(verdict.lines))
 
-    root = Element("testsuites", name="vllm-conformance")
+    root = Element("testsuites", name=f"vllm-conformance{mark}")
     for name, elements in [*sorted(suites.items()), ("verdict", [overall])]:
-        suite = SubElement(root, "testsuite", name=printable(name))
+        suite = SubElement(root, "testsuite", name=printable(name) + mark)
         suite.extend(elements)
         _count(suite)
     _count(root)

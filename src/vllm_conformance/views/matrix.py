@@ -42,7 +42,8 @@ class Matrix:
             return ""
         version = self.environment["build"].get("vllm")
         parts = (version and f"vLLM {version}", self.environment.get("device"))
-        return " on ".join(str(part) for part in parts if part)
+        subject, stand_in = " on ".join(str(part) for part in parts if part), self.environment.get("rehearsal")
+        return f"{subject}, a rehearsal with {stand_in}" if stand_in else subject
 
 
 def missing_cases(report: Report) -> list[str]:
@@ -51,7 +52,9 @@ def missing_cases(report: Report) -> list[str]:
 
 
 def matrices(reports: Sequence[Report]) -> list[Matrix]:
-    environments = {each.get("backend"): each for report in reports for each in report.environments}
+    every = (each for report in reports for each in report.environments)
+    # One rehearsed shard makes the whole matrix a rehearsal.
+    environments = {each.get("backend"): each for each in sorted(every, key=lambda each: bool(each.get("rehearsal")))}
     found: dict[str, Matrix] = {}
     for case_id, how in _standings(reports):
         backend, model, mode, _ = case_id.split("/", 3)

@@ -14,7 +14,7 @@ from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.engine.facts import REFUSABLE, EngineFacts
 from vllm_conformance.models.checkpoint import Checkpoint
 
 # Each sampling rule is checked both ways, as some backends change sampler when logprobs are asked for.
@@ -75,7 +75,9 @@ class Workloads:
 
     def allows(self, capability: str) -> bool:
         require_known("capability", [capability], CAPABILITIES)
-        return capability not in self._limits.lacks
+        return capability not in self._limits.lacks and not (
+            capability in REFUSABLE and capability in self._engine.facts.refused
+        )
 
     def logprobs(self, form: str = "logprobs", prompt: bool = False) -> dict[str, Any]:
         """The settings that ask for logprobs in this form, as far as the backend has them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -53,3 +54,12 @@ def forward_code(layer: Any) -> CodeType:
 
 def structure(layer: Any) -> str:
     return " ".join(type(module).__name__ for module in layer.modules())
+
+
+def source_files(model: Any) -> tuple[str, ...]:
+    """Of each module's class and its bases, and of any `forward` that a plugin has patched in."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    forwards = (inspect.unwrap(vars(cls)["forward"]) for cls in classes if "forward" in vars(cls))
+    owners = {*(cls.__module__ for cls in classes), *(str(getattr(forward, "__module__", "")) for forward in forwards)}
+    files = (getattr(sys.modules.get(owner), "__file__", None) for owner in owners if not owner.startswith("torch."))
+    return tuple(sorted(file for file in files if file and file.endswith(".py")))

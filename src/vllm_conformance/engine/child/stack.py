@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import traceback
 from importlib import metadata
 from pathlib import Path
 
 from vllm_conformance import __version__
-from vllm_conformance.backends import backend_for
+from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.digests import source_digest
 from vllm_conformance.engine.facts import Stack
 from vllm_conformance.process.service import describe
@@ -46,8 +47,9 @@ def inspect_stack() -> Stack:
         "driver": _drivers(),
         "source": source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
     }
+    ids = tuple(backend.device_ids()) if backend and backend.device_ids else ()
     try:
-        count, count_error = vllm_api.device_count(), ""
+        count, count_error = len(ids) or vllm_api.device_count(), ""
     except Exception as error:
         count, count_error = 1, describe(error)
     return Stack(
@@ -58,7 +60,20 @@ def inspect_stack() -> Stack:
         count_error,
         model_sources=vllm_api.model_sources(),
         server_command=vllm_api.server_command(),
+        device_ids=ids,
+        unmet_needs=_unmet_needs(backend) if backend else (),
+        rehearsal=_stand_in(backend),
     )
+
+
+def _unmet_needs(backend: Backend) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(need.what for mode in backend.all_modes for need in mode.needs if not need.met()))
+
+
+def _stand_in(backend: Backend | None) -> str:
+    interpreter = "Triton's interpreter in place of a GPU" if os.environ.get("TRITON_INTERPRET") == "1" else ""
+    declared = backend.stand_in() if backend and backend.stand_in else ""
+    return os.environ.get("VC_REHEARSAL") or declared or interpreter
 
 
 def _drivers() -> str:

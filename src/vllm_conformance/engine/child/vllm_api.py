@@ -59,6 +59,32 @@ def compiled_models_saved_and_loaded() -> tuple[int, int]:
     return counter.num_compiled_artifacts_saved, counter.num_compiled_artifacts_loaded
 
 
+def declines_compile_cache(model: Any) -> bool:
+    """As the Transformers backend does from 0.35 on."""
+    return any(vars(module).get("_allow_aot_compile") is False for module in model.modules())
+
+
+def model_of(worker: Any) -> Any:
+    """vLLM asks every worker for `get_model`, and some plugins leave it out."""
+    for owner in (worker, getattr(worker, "model_runner", None)):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return owner.get_model()  # type: ignore[union-attr]
+    return worker.model_runner.model
+
+
+def refused_by_platform() -> dict[str, str]:
+    def refusal(**settings: Any) -> str:
+        try:
+            current_platform.validate_request({"type": "token", "prompt_token_ids": [3]}, SamplingParams(**settings))
+        except Exception as error:
+            return str(error)
+        return ""
+
+    asked = {"prompt-logprobs": refusal(prompt_logprobs=1), "seeds": refusal(seed=1)}
+    # If it refuses a plain request too, it is this way of asking that it dislikes.
+    return {} if refusal() else {capability: words for capability, words in asked.items() if words}
+
+
 def device_name() -> str:
     if current_platform.is_cpu():
         import cpuinfo
@@ -188,6 +214,7 @@ class OfflineEngine:
             speculation_method=config.speculative_config.method if config.speculative_config else None,
             grammar_engine=config.structured_outputs_config.backend,
             capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
+            refused=refused_by_platform(),
         )
 
     @property

@@ -85,8 +85,14 @@ class Agent:
         return None
 
     def attach(self, probes: Sequence[str], sees_layers: bool) -> Rank:
-        built = (pkgutil.resolve_name(name)(self._worker) for name in probes)
-        self._probes = [probe for probe in built if probe.applies()]
+        unattached = {}
+        for name in probes:
+            try:
+                if (probe := pkgutil.resolve_name(name)(self._worker)).applies():
+                    self._probes.append(probe)
+            except Exception as error:
+                traceback.print_exc()
+                unattached[name] = describe(error)
         rank = Rank(
             vllm_api.platform_classes(),
             None,
@@ -94,9 +100,15 @@ class Agent:
             *vllm_api.compiled_models_saved_and_loaded(),
             runner=_class_name(getattr(self._worker, "model_runner", None)),
             attention_backends=vllm_api.attention_backends(self._worker),
+            unattached=unattached,
         )
-        if not sees_layers:
-            return rank
+        try:
+            return self._with_model(rank) if sees_layers else rank
+        except Exception as error:
+            traceback.print_exc()
+            return replace(rank, model_out_of_reach=describe(error))
+
+    def _with_model(self, rank: Rank) -> Rank:
         model = self._model()
         self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
         sizes: Counter[tuple[str, str]] = Counter()
@@ -110,6 +122,8 @@ class Agent:
             model_class=_class_name(regions.unwrapped(model)),
             kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
             tensor_parallel_size=vllm_api.tensor_parallel_size(),
+            model_files=regions.source_files(model),
+            declines_compile_cache=vllm_api.declines_compile_cache(model),
         )
 
     def compare_arguments(self, arguments: dict[str, Any]) -> ArgumentsInForce:
@@ -127,7 +141,7 @@ class Agent:
         return found
 
     def _model(self) -> Any:
-        return self._worker.get_model()
+        return vllm_api.model_of(self._worker)
 
     def compilations(self) -> list[Compiled]:
         return [Compiled(probe.name, self._rank, seen) for probe in self._probes for seen in probe.compilations()]

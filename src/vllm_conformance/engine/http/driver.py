@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import pickle
-import socket
 import sys
 import time
 import uuid
@@ -17,6 +16,7 @@ from typing import Any
 from vllm_conformance.core.errors import NO_INSIDE, Crash, Timeout, Unsupported
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.driver import Driver, Launch
+from vllm_conformance.engine.environment import free_port
 from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
@@ -114,8 +114,7 @@ class ServerDriver(HttpDriver):
     name = "server"
 
     def __init__(self, launch: Launch, command: Sequence[str], server_arguments: Mapping[str, Any]) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         super().__init__(launch, f"http://127.0.0.1:{port}")
         self._command, self._own = command, {**server_arguments, "host": "127.0.0.1", "port": port}
         self._program: Executable | None = None

@@ -30,8 +30,10 @@ MEMORY_PER_STORED_BYTE = 4
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 
 
-def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False) -> Path:
+def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False, vocabulary: int = 0) -> Path:
     config = configs.build_config(recipe)
+    if recipe.shrink or "vocab_size" not in recipe.config:
+        config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, vocabulary)
     configs.lengthen(config, length)
     far = length > FAR_FROM
     makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, tokenizing, weights)]
@@ -148,6 +150,8 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
         "mla": latent,
         "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
+        "gated-delta": getattr(config, "linear_num_value_heads", None),
+        "alibi": _has_alibi(config),
     }
     stops = [getattr(config, "eos_token_id", None)]
     with contextlib.suppress(OSError):
@@ -169,8 +173,15 @@ def describe(folder: Path, whole: Any) -> Checkpoint:
         task=tasks.task_for(whole).name,
         rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
         heads=heads or 0,
+        model_type=whole.model_type,
+        state_chunk=getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 1,
         cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
     )
+
+
+def _has_alibi(config: Any) -> bool:
+    switches = (getattr(owner, "alibi", False) for owner in (config, getattr(config, "attn_config", None)))
+    return config.model_type == "bloom" or any(switches) or getattr(config, "position_embedding_type", "") == "alibi"
 
 
 def write_adapter(model: Any, seed: int, folder: Path) -> None:

@@ -73,7 +73,7 @@ class ReferenceService(Service):
         self._rounded: dict[str, Any] = {}
         self._chunks_exactly = False
         if model.recipe:
-            folder = checkpoints.write_tiny(model.recipe, seed, model.length, model.reads_text)
+            folder = checkpoints.write_tiny(model.recipe, seed, model.length, model.reads_text, model.vocabulary)
         else:
             folder = checkpoints.locate(model.selector)
         self._tokenizer = cache(

@@ -1,0 +1,55 @@
+"""What a backend's declaration, or the installed stack, rules out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+
+from vllm_conformance.core.errors import Unsupported
+from vllm_conformance.engine.facts import Stack
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.checkpoint import Checkpoint
+
+# vLLM's three ways of saying that it has no code for a model.
+NO_SUCH_ARCHITECTURE = re.compile(
+    r"Model architectures? \[?'?(\w+).{0,200}? (?:are not supported for now|was supported in vLLM until"
+    r"|is not supported in-tree anymore)"
+)
+
+
+def require_mode_offered(spec: EngineSpec, stack: Stack) -> None:
+    if unmet := [need.what for need in spec.mode.needs if need.what in stack.unmet_needs]:
+        raise Unsupported(f"Mode {spec.mode.name} needs {unmet[0]}, which this stack does not have.")
+
+
+def require_capable(spec: EngineSpec, needs: Collection[str], traits: Callable[[], Collection[str]]) -> None:
+    """`traits` is called only if it decides, as it may have to write the model."""
+    backend = spec.backend
+    for capability, reason in backend.limits.lacks.items():
+        if capability in needs:
+            raise Unsupported(f"Backend {backend.name} lacks {capability}: {reason}")
+    for gap in backend.limits.gaps:
+        in_question = gap.dtype in ("", spec.dtype) and gap.capability in ("", *needs)
+        if in_question and (not gap.trait or gap.trait in traits()):
+            raise Unsupported(f"Backend {backend.name} lacks {gap}")
+
+
+def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
+    backend, variant, head_size = spec.backend, spec.mode.variant, checkpoint.head_size
+    if variant and (traits := checkpoint.traits.intersection(variant.not_for)):
+        raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
+    if (types := backend.limits.model_types) and checkpoint.model_type not in types:
+        raise Unsupported(f"Backend {backend.name} has no {checkpoint.model_type} model; it has {', '.join(types)}.")
+    if spec.setup.served and checkpoint.task != "generation":
+        raise Unsupported(f"The suite asks a server for text alone, and the model's task is {checkpoint.task}.")
+    ranks = spec.given.engine.get("tensor_parallel_size", 1)
+    if spec.model.recipe and checkpoint.heads % ranks:
+        raise Unsupported(f"The tiny model's {checkpoint.heads} heads do not split over {ranks} ranks; ask for fewer.")
+    sizes = backend.limits.head_sizes
+    if head_size and sizes and head_size not in sizes:
+        raise Unsupported(f"Backend {backend.name} declares head sizes {sizes}; the model has {head_size}.")
+
+
+def missing_architecture(boot_failure: str) -> Unsupported | None:
+    found = NO_SUCH_ARCHITECTURE.search(boot_failure)
+    return Unsupported(f"The installed vLLM has no architecture {found[1]}.") if found else None
