@@ -1,5 +1,5 @@
-# The fixture plugin's checks are for the suite to run, not for this test run.
-collect_ignore = ["vendor"]
+# The fixture plugin's checks are for the suite to run, and each rehearsal needs a stack of its own.
+collect_ignore = ["vendor", "rehearsal"]
 # These boot engines. Started first, they leave the quick files to fill the end of a run on two workers.
 SLOWEST_FIRST = (
     "planted_faults",

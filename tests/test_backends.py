@@ -50,6 +50,7 @@ def install_entry_points(monkeypatch):
         (["vllm_torchtpu.platforms.tpu_platform.TpuPlatform"], "tpu"),
         (["vllm_tt_plugin.platform.TTPlatform"], "tt"),
         (["vllm_ascend.platform.NPUPlatform"], "npu"),
+        (["sendnn_inference.platform.SpyrePlatform"], "spyre"),
         (["vllm_spyre.platform.SpyrePlatform"], "generic"),
         (["vllm_tt.platform.TTPlatform"], "generic"),
         (["vllm_other.OtherPlatform", CPU], "generic"),

@@ -7,16 +7,21 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_conformance.backends import known_backends
+from vllm_conformance.cli import doctor
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.engine import child, devices
 from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
+from vllm_conformance.engine.facts import Stack
+from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.proofs import assert_mode_ran
+from vllm_conformance.process import progress
+from vllm_conformance.process.supervision import log_tail
 
 ROCM = known_backends()["rocm"]
 UNCOMPILED, REPLAYED = {"python-layers": 3}, {"whole-graph": 1}
@@ -139,3 +144,39 @@ def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
     monkeypatch.setattr(child, "vllm_api", vllm_api, raising=False)
     monkeypatch.setattr(stack, "source_digest", lambda packages: "")
     assert stack.inspect_stack().count_error.startswith("ZeroDivisionError")
+
+
+def test_a_fatal_signal_is_shown_by_its_innermost_calls(tmp_path):
+    calls = [f'  File "layer{depth}.py", line 1 in forward' for depth in range(40)]
+    log = tmp_path / "engine.log"
+    log.write_text("\n".join(["booted", "Fatal Python error: Illegal instruction", "Current thread 0x1:", *calls]))
+    shown = log_tail(log)
+    assert ("Illegal instruction" in shown, "layer0.py" in shown, "layer39.py" in shown) == (True, True, False)
+
+
+def test_a_long_wait_names_the_running_case(monkeypatch):
+    said, now = [], [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    notices = progress.Progress(said.append)
+    notices.begin("cpu/llama/eager/bfloat16/batch.drain")
+    with notices.during("boot", "booting") as waiting:
+        now[0] = 6
+        waiting()
+    assert said == ["cpu/llama/eager/bfloat16/batch.drain: booting (6 s)"]
+
+
+@pytest.mark.parametrize("backend", ["cuda", "xpu"])
+def test_whispers_whole_graphs_are_its_declared_fallback_though_they_would_prove_the_asked_mode_too(backend):
+    gpu, said = known_backends()[backend], evidence.begin()
+    assert_mode_ran(watched(UNCOMPILED, *[REPLAYED] * 5), gpu, gpu.mode("compile"), {"encoder-decoder"})
+    assert any("declared fallback to graphs" in note for note in said.notes)
+
+
+def test_doctor_says_first_which_modes_the_stack_cannot_offer(monkeypatch, capsys):
+    build, need = {"a-plugin-with-a-long-name": "2.6.3"}, "Intel's fork of torch"
+    found = Stack(("vllm_gaudi.platform.HpuPlatform",), build, unmet_needs=(need,))
+    monkeypatch.setattr(Lab, "stack", lambda lab: found)
+    assert doctor.examine() == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"This stack does not have {need}, so these modes will be unsupported: lazy, lazy-graphs")
+    assert "a-plugin-with-a-long-name  2.6.3" in printed

@@ -197,6 +197,20 @@ def test_a_serving_configuration_is_applied_and_its_servers_options_are_noted(tm
     assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
 
 
+@pytest.mark.usefixtures("outcome")
+def test_a_model_out_of_reach_costs_only_the_cases_that_need_it():
+    found = trial("model-out-of-reach", "llama", "eager", ["mode.dtype", "batch.single"])
+    assert (found["mode.dtype"]["status"], found["batch.single"]["status"]) == ("error", "pass")
+    assert re.search(r"the model is elsewhere.*get_model\(\)", found["mode.dtype"]["message"], re.DOTALL)
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_batch_is_filled_under_a_scheduler_that_admits_slowly():
+    found = trial("one-prefill-between-decodes", "llama", "eager", ["batch.drain", "batch.around-8"])
+    assert [case["status"] for case in found.values()] == ["pass", "pass"], found
+    assert any("lengthened" in note for note in found["batch.around-8"]["notes"])
+
+
 def test_every_requirement_has_a_planted_fault_or_a_real_one():
     known = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml")))
     entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="")]

@@ -63,6 +63,17 @@ def test_jax_names_each_late_compilation_once(jax_worker):
     assert probe.compilations() == []
 
 
+def test_jax_gives_the_shapes_and_the_caller(jax_worker):
+    probe = JaxXla(jax_worker)
+    weight, tokens = (SimpleNamespace(dtype=dtype, shape=shape) for dtype, shape in (("bf16", (8, 8)), ("i32", (16,))))
+    global_in_avals = (weight, weight, tokens)  # noqa: F841  As the frame of JAX that compiles names them.
+    jax_worker.model_runner.model_fn(16)
+
+    [found] = probe.compilations()
+    assert found.cause.startswith("no program for (2 of bf16[8, 8], i32[16])")
+    assert found.module.startswith(f"{__name__}.run, line ")
+
+
 def test_jax_sees_its_own_compilation_every_time(jax_worker):
     probe = JaxXla(jax_worker)
     for _ in range(2):

@@ -39,7 +39,7 @@ MEMBERS = {
     ("outputs.py", "RequestOutput"): "request_id outputs finished prompt_logprobs num_cached_tokens",
     ("outputs.py", "CompletionOutput"): "index token_ids logprobs finish_reason",
     ("sampling_params.py", "RequestOutputKind"): "DELTA",
-    ("platforms/interface.py", "Platform"): "device_name get_device_name is_cpu",
+    ("platforms/interface.py", "Platform"): "device_name get_device_name is_cpu validate_request",
     ("compilation/counter.py", "CompilationCounter"): (
         "num_aot_compiles num_aot_artifacts_saved num_aot_artifacts_loaded "
         "num_compiled_artifacts_saved num_compiled_artifacts_loaded"

@@ -22,13 +22,13 @@ LAZY = Proof(any_of=("hpu-lazy",), none_of=ANY_GRAPH)
 
 # The bridge knows the fork by this mark in its version, and refuses lazy mode on any other torch.
 INTELS_TORCH = Need("Intel's fork of torch", lambda: "+git" in metadata.version("torch"))
-ACCELERATORS = Path("/sys/class/accel")
+ACCELERATORS, OPEN_TO_US = Path("/sys/class/accel"), Path("/dev/accel")
 
 
 def module_ids() -> list[str]:
     """A card's module id is its slot, which need not be its index; a container shows all cards and opens some."""
     files = ACCELERATORS.glob("accel[0-9]*/device/module_id")
-    ours = (file for file in files if Path("/dev/accel", file.parents[1].name).exists())
+    ours = (file for file in files if (OPEN_TO_US / file.parents[1].name).exists())
     return sorted((file.read_text().strip() for file in ours), key=int)
 
 

@@ -14,7 +14,7 @@ SELECTORS: dict[str, dict[str, Any]] = {
     "backend": {
         **_REPEATABLE,
         "metavar": "NAME",
-        "help": "cpu, cuda, rocm, hpu, xpu, tpu, tt, npu or a vendor's own",
+        "help": "cpu, cuda, rocm, hpu, xpu, tpu, tt, npu, spyre or a vendor's own",
     },
     "model": {
         **_REPEATABLE,

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import secrets
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from vllm_conformance.probes import Calls, Compilation, Probe
@@ -11,6 +16,24 @@ from vllm_conformance.probes.intercept import Intercepted
 
 # JAX records this for a load from its persistent cache too, so a warm cache hides nothing.
 JAX_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+# What lies between a plugin's call and the compiler.
+NOT_CALLERS = ("jax", "jaxlib", "flax", "torchax", "torch", "contextlib", "vllm_conformance")
+SHAPES_SHOWN = 6
+
+
+def _caller(frames: Sequence[FrameType]) -> str:
+    for frame in frames:
+        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] not in NOT_CALLERS:
+            return f"{module}.{frame.f_code.co_name}, line {frame.f_lineno}"
+    return ""
+
+
+def _shapes(frames: Sequence[FrameType]) -> str:
+    """JAX's event leaves them out, but the frame that compiles holds them. A model's weights come first, and repeat."""
+    arguments = next((frame.f_locals["global_in_avals"] for frame in frames if "global_in_avals" in frame.f_locals), ())
+    counts = Counter(f"{each.dtype}{list(each.shape)}" for each in arguments)
+    shapes = [shape if count == 1 else f"{count} of {shape}" for shape, count in counts.items()]
+    return ", ".join(["..."] * (len(shapes) > SHAPES_SHOWN) + shapes[-SHAPES_SHOWN:])
 
 
 def _runs_on_jax(worker: Any) -> bool:
@@ -39,7 +62,9 @@ class JaxXla(Probe):
     def _on_event(self, event: str, duration: float, **details: Any) -> None:
         if event == JAX_COMPILE_EVENT:
             function = str(details.get("fun_name", "a jitted function"))
-            self._seen.append(Compilation(function, f"XLA took {duration:.2f} s"))
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            cause = f"no program for ({_shapes(frames)}); XLA took {duration:.2f} s"
+            self._seen.append(Compilation(function, cause, _caller(frames)))
 
     def compilations(self) -> list[Compilation]:
         seen, self._seen = self._seen, []

@@ -65,7 +65,8 @@ class LauncherService(Service):
 
     def execute(self, command: list[bytes], environment: dict[bytes, bytes], log: bytes) -> int:
         output = [(os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
-        pid = os.posix_spawn(command[0], command, environment, file_actions=output, setsid=True)
+        # A group of its own, as conda's Python cannot spawn into a new session.
+        pid = os.posix_spawn(command[0], command, environment, file_actions=output, setpgroup=0)
         self._children.add(pid)
         return pid
 

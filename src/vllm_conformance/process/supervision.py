@@ -86,10 +86,14 @@ class Peer:
 
 
 def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:
-    """The last lines that match, or the last of all if none does."""
+    """The last lines that match, or the last of all if none does. Of a fatal signal's stack, the innermost calls."""
     written = log.read_text(encoding="utf-8", errors="replace").splitlines()
-    chosen = [line for line in written if re.search(matching, line)] or written
-    return "\n".join(f"  | {line[:300]}" for line in chosen[-lines:])
+    chosen = ([line for line in written if re.search(matching, line)] or written)[-lines:]
+    if fatal := [index for index, line in enumerate(written) if "Fatal Python error" in line]:
+        dump = "\n".join(written[fatal[0] :])
+        its_thread = dump[max(0, dump.find("Current thread")) :].splitlines()[1:]
+        chosen = [written[fatal[0]], *(line for line in its_thread if "<frozen " not in line)][:lines]
+    return "\n".join(f"  | {line[:300]}" for line in chosen)
 
 
 def _encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:

@@ -23,6 +23,7 @@ AREAS = (
     "structured",
     "server",
     "operational",
+    "gaudi",
 )
 for area in AREAS:
     import_module(f"{__name__}.{area}")

@@ -16,7 +16,7 @@ def serve_with(class_name):
         return model_class(**kwargs)
 
 
-@fault("class-test-skips-layers", "dispatch.layers", **DETAILS)
+@fault("class-test-skips-layers", "dispatch.layers", "dispatch.source", **DETAILS)
 def class_test_skips_layers():
     """A class test in forward silently skips each wrapped layer."""
     serve_with("SkippingLlama")

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from planted_faults.catalogue import harness_plant
-from planted_faults.patching import around
+from planted_faults.patching import after, around
 
 
 def on_frequency_penalty(act):
@@ -56,3 +56,30 @@ def native_call_raises():
     runtime = SimpleNamespace(replay=math.sqrt)
     Intercepted(runtime, "replay")
     on_frequency_penalty(lambda: runtime.replay(-1))
+
+
+@harness_plant("model-out-of-reach")
+def model_out_of_reach():
+    """Neither the worker nor its runner hands the model out."""
+
+    @after("vllm.v1.engine.llm_engine:LLMEngine.__init__")
+    def _(_, engine, *args):
+        def refuse():
+            raise RuntimeError("planted: the model is elsewhere")
+
+        engine.model_executor.driver_worker.worker.get_model = refuse
+
+
+@harness_plant("one-prefill-between-decodes")
+def one_prefill_between_decodes():
+    """The scheduler admits one request in every other step, as some plugins' do."""
+
+    @around("vllm.v1.core.sched.scheduler:Scheduler.schedule")
+    def _(original, scheduler, *args, **kwargs):
+        scheduler.admits = not getattr(scheduler, "admits", False)
+        most = scheduler.max_num_running_reqs
+        scheduler.max_num_running_reqs = min(most, len(scheduler.running) + scheduler.admits)
+        try:
+            return original(scheduler, *args, **kwargs)
+        finally:
+            scheduler.max_num_running_reqs = most

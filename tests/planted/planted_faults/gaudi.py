@@ -1,0 +1,44 @@
+"""Faults in vllm-gaudi's own runner, for its rehearsal."""
+
+from planted_faults.catalogue import harness_plant
+from planted_faults.patching import around, before
+from planted_faults.recompile import count_history
+
+RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner:HPUModelRunner"
+
+
+@harness_plant("gaudi-penalties-recompile")
+def penalties_recompile():
+    """The penalties compile anew each time the history grows by 32 tokens."""
+    import torch
+
+    count = torch.compile(count_history, backend="hpu_backend", dynamic=False)
+
+    @before(f"{RUNNER}._run_sampling")
+    def _(runner, *args):
+        if not runner.input_batch.no_penalties:
+            longest = max(len(request.output_token_ids) for request in runner.requests.values())
+            count(torch.zeros(32 * (1 + longest // 32), device="hpu"))
+
+
+@harness_plant("gaudi-dynamo-cache-too-small")
+def dynamo_cache_too_small():
+    """The plugin's allowance for Dynamo is one graph a function."""
+    import torch
+
+    @before(f"{RUNNER}.warmup_graphs")
+    def _(*args):
+        torch._dynamo.config.cache_size_limit = 1
+
+
+@harness_plant("gaudi-swap-mended")
+def swap_mended():
+    """Two rows really swap their allowed tokens. The plugin's tuple assignment leaves both with the second's."""
+
+    @around("vllm_gaudi.v1.worker.hpu_input_batch:InputBatch.swap_states")
+    def _(original, batch, one, other):
+        mask = batch.allowed_token_ids_mask_cpu_tensor
+        first = None if mask is None else mask[one].clone()
+        original(batch, one, other)
+        if mask is not None:
+            mask[other] = first

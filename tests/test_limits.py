@@ -1,0 +1,146 @@
+"""What a declaration or the installed stack rules out, and what it provides."""
+
+from dataclasses import replace
+
+import pytest
+
+from vllm_conformance.backends import Gap, Provision, known_backends
+from vllm_conformance.backends import hpu as gaudi
+from vllm_conformance.core.errors import Unsupported, UsageError
+from vllm_conformance.engine.environment import filled_in
+from vllm_conformance.engine.facts import Stack
+from vllm_conformance.lab import limits
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import built_in_models, find_model
+from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.planning import built_in_features as features
+from vllm_conformance.planning.plan import plan
+from vllm_conformance.planning.selection import Selection
+
+
+def spec_of(name, mode, dtype="bfloat16", model=None):
+    backend = known_backends()[name]
+    return EngineSpec(backend, model or built_in_models()["llama"], backend.mode(mode), dtype)
+
+
+def checkpoint(*traits, **more):
+    return Checkpoint("folder", 512, (), None, 64, None, (), frozenset(traits), **more)
+
+
+def test_a_mode_that_the_stack_cannot_offer_is_unsupported_by_its_need():
+    stack = Stack((), {}, unmet_needs=(gaudi.INTELS_TORCH.what,))
+    limits.require_mode_offered(spec_of("hpu", "regional"), stack)
+    limits.require_mode_offered(spec_of("hpu", "lazy"), Stack((), {}))
+    with pytest.raises(Unsupported, match="lazy needs Intel's fork of torch"):
+        limits.require_mode_offered(spec_of("hpu", "lazy"), stack)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "needs", "traits", "gap"),
+    [
+        ("cuda", "float32", ["lora"], [], "lora in float32"),
+        ("rocm", "float32", [], ["mla"], "mla models in float32"),
+        ("xpu", "float32", [], ["gated-delta"], "gated-delta models in float32"),
+        ("hpu", "bfloat16", [], ["encoder-decoder"], "encoder-decoder models"),
+        ("hpu", "bfloat16", ["prefix-caching"], ["alibi"], "prefix-caching for alibi models"),
+    ],
+)
+def test_a_gap_takes_only_the_cases_that_have_all_that_it_names(backend, dtype, needs, traits, gap):
+    spec = spec_of(backend, "eager", dtype)
+    with pytest.raises(Unsupported, match=gap):
+        limits.require_capable(spec, needs, lambda: traits)
+    limits.require_capable(spec, [], lambda: ["moe"])
+    if dtype == "float32":
+        limits.require_capable(replace(spec, dtype="bfloat16"), needs, lambda: traits)
+
+
+@pytest.mark.parametrize(
+    ("declare", "advice"),
+    [
+        (lambda: Gap("none"), "must name a trait or a capability"),
+        (lambda: Gap("none", trait="alibl"), "did you mean 'alibi'"),
+        (lambda: Provision("recurent"), "did you mean 'recurrent'"),
+    ],
+)
+def test_a_gap_or_a_provision_that_names_nothing_known_is_refused(declare, advice):
+    with pytest.raises(ValueError, match=advice):
+        declare()
+
+
+def test_a_trait_and_a_recipe_set_variables_and_the_mode_has_the_last_word(tmp_path):
+    file = tmp_path / "own.toml"
+    file.write_text('model_type = "llama"\nenv = { OWN = true, COUNT = 2, PT_HPU_LAZY_MODE = "1" }')
+    spec = spec_of("hpu", "eager", model=find_model(str(file)))
+    assert "VLLM_CONTIGUOUS_PA" not in spec.switches(checkpoint())
+    wanted = {"VLLM_CONTIGUOUS_PA": "true", "OWN": "true", "COUNT": "2", "PT_HPU_LAZY_MODE": "0"}
+    assert wanted.items() <= spec.switches(checkpoint("alibi")).items()
+
+    file.write_text('model_type = "llama"\nenv = { "A=B" = "1" }')
+    with pytest.raises(UsageError, match="env cannot set 'A=B'"):
+        find_model(str(file))
+
+
+@pytest.mark.parametrize(
+    ("backend", "model", "of_setup", "budget"),
+    [
+        ("hpu", checkpoint(), {}, 192),
+        ("hpu", checkpoint("recurrent"), {}, 256),
+        ("hpu", checkpoint("recurrent", state_chunk=96), {}, 384),
+        ("hpu", checkpoint(), features.NGRAM.engine_args, 72 * 4),
+        ("cpu", checkpoint("recurrent", state_chunk=256), {}, 192),
+    ],
+)
+def test_the_prefill_budget_follows_the_backend_the_model_and_the_drafts(backend, model, of_setup, budget):
+    assert spec_of(backend, "eager").arguments(model, of_setup, False)["max_num_batched_tokens"] == budget
+
+
+def test_a_warmup_that_counts_tokens_up_gets_a_vocabulary_that_reaches():
+    assert spec_of("hpu", "regional").served_model.vocabulary > 640 + 192
+    assert not spec_of("cpu", "eager").served_model.vocabulary
+
+
+def test_a_backend_with_its_own_models_says_which():
+    with pytest.raises(Unsupported, match="has no mixtral model; it has llama"):
+        limits.require_servable(spec_of("spyre", "eager", "float32"), checkpoint(model_type="mixtral"))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "Model architectures ['JambaForCausalLM'] are not supported for now.",
+        "Model architecture JambaForCausalLM was supported in vLLM until v0.34.0",
+    ],
+)
+def test_an_architecture_that_vllm_does_not_have_is_named(refusal):
+    assert str(limits.missing_architecture(refusal)) == "The installed vLLM has no architecture JambaForCausalLM."
+    assert limits.missing_architecture("Head size 80 is not supported") is None
+
+
+def test_gaudis_devices_are_its_module_ids(tmp_path, monkeypatch):
+    for index, module in enumerate(("10", "4", "7")):
+        (tmp_path / f"accel{index}" / "device").mkdir(parents=True)
+        (tmp_path / f"accel{index}" / "device" / "module_id").write_text(f"{module}\n")
+    monkeypatch.setattr(gaudi, "ACCELERATORS", tmp_path)
+    monkeypatch.setattr(gaudi, "OPEN_TO_US", tmp_path / "dev")
+    (tmp_path / "dev").mkdir()
+    for name in ("accel0", "accel1"):
+        (tmp_path / "dev" / name).touch()
+    assert gaudi.module_ids() == ["4", "10"]
+
+
+def test_a_declared_variable_gets_the_model_and_one_free_port():
+    found = filled_in({"PORT": "{port}", "URL": "tcp://127.0.0.1:{port}", "MODEL": "{model}"}, "a{port}")
+    assert found == {"PORT": str(int(found["PORT"])), "URL": f"tcp://127.0.0.1:{found['PORT']}", "MODEL": "a{port}"}
+
+
+def test_rocms_standard_profile_has_each_attention_backend():
+    cases = plan(Selection("standard", ("rocm",)))
+    asked = {case.mode.engine_args.get("attention_backend") for case in cases}
+    assert asked >= {None, "TRITON_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "ROCM_AITER_MLA"}
+
+
+def test_a_run_on_one_model_does_not_judge_the_source_of_the_others():
+    cases = plan(Selection("standard", ("hpu",), (built_in_models()["llama"],)))
+    assert {"dispatch.source", "dispatch.installed-source"} & {case.requirement.id for case in cases} == {
+        "dispatch.source"
+    }
