@@ -12,6 +12,11 @@ def announce(what):
     os.environ["VC_REHEARSAL"] = what
 
 
+def hide_cpu_kernels():
+    """Vendors build vLLM with no kernels. The CPU build's first library would also need AVX-512."""
+    sys.modules["vllm._C"] = None
+
+
 def host_of(event, arguments):
     if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
         return arguments[0]

@@ -8,5 +8,4 @@ sys.path.append(str(Path(__file__).parents[1]))
 import stand_in
 
 stand_in.announce("host memory and the CPU's kernels in place of a Gaudi card")
-# For Gaudi, vLLM is built with no kernels. These are the CPU's, and would need AVX-512.
-sys.modules["vllm._C"] = None
+stand_in.hide_cpu_kernels()

@@ -25,6 +25,7 @@ def platform():
 def install():
     os.environ.update(SETTINGS)
     stand_in.stay_on_loopback()
+    stand_in.hide_cpu_kernels()
     stand_in.announce("JAX's CPU backend, and plain JAX for the attention and expert kernels, in place of a TPU")
     # Its front page imports kernels for GPUs too.
     stand_in.in_place_of("tokamax")

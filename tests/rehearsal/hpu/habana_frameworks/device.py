@@ -1,5 +1,6 @@
 """Builds and loads the device, and gives it Gaudi's ways where vllm-gaudi relies on them."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,6 +24,13 @@ def load():
         cpp_extension.load("device", [str(copy)], ["-O1"], build_directory=str(folder), is_python_module=False)
     for kernel in (index_select, index_copy_, index_reduce_, one_hot, _to_copy):
         _ATEN.impl(kernel.__name__, kernel, "HPU")
+    for product in (torch.mm, torch.bmm):
+        _ATEN.impl(product.__name__, partial(_in_fp32, product), "HPU")
+
+
+def _in_fp32(product, left, right):
+    """As the card accumulates. It is also many times quicker on a host without 16-bit arithmetic."""
+    return product(left.cpu().float(), right.cpu().float()).to(left.dtype).to(left.device)
 
 
 def _along(tensor, dim, index):
