@@ -17,7 +17,24 @@ REPEAT_MULTIPLE = 4
 )
 def test_layers(engine, workloads):
     """Wrapped as Gaudi's regional compilation wraps them, all layers MUST run, in order, with the same output."""
-    trial = engine.try_wrapping(workloads.request(20, 3))
+    assert_wrapping_changes_nothing(engine.try_wrapping(workloads.request(20, 3)))
+
+
+@requirement(
+    "vision-tower",
+    setup=UNWRAPPED,
+    needs=["torch-layers"],
+    inside=True,
+    where=lambda scope: bool(scope.mode.regional) and "vision" in scope.model.kinds,
+)
+def test_vision_tower(engine, pictures):
+    """Wrapped in the same way, all layers of a vision tower MUST run, in order, with the same output."""
+    trial = engine.try_wrapping(pictures.request(4, pictures.new(), 3, max_tokens=2, logprobs=None))
+    assert_wrapping_changes_nothing(trial)
+    witness("two lists of layers ran", len({call.name.rpartition(".")[0] for call in trial.plain}) > 1)
+
+
+def assert_wrapping_changes_nothing(trial):
     witness("the unwrapped model ran layers from a list", trial.plain)
     limit = max(SAME_OUTPUT, REPEAT_MULTIPLE * max(call.distance for call in trial.plain))
     witness("two unwrapped passes agree well enough for a wrong output to show", limit < 1)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from vllm_conformance.api import (
+    IMAGE_SIZES,
     EngineFailure,
     Stage,
     compiled_names,
@@ -96,6 +97,25 @@ def test_first(engine, workloads, variant):
 def test_later(engine, workloads, variant):
     """Once this kind has been served, new batch sizes, new lengths and growing histories MUST compile nothing."""
     assert_nothing_compiled(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
+
+
+def warms_up_its_own_images(scope):
+    """Where the suite wraps the layers, the warmup is the suite's, and has text alone."""
+    return "vision" in scope.model.kinds and scope.mode.regional != "suite"
+
+
+@requirement("image-sizes", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=warms_up_its_own_images)
+def test_image_sizes(engine, workloads, pictures):
+    """Once text has been served, images of new sizes and in new numbers MUST compile nothing."""
+    engine.require_warmup()
+    for batch in traffic(engine, workloads, "plain")["later"]:
+        serve_together(engine, batch)
+    engine.compilations()
+    for count, size in enumerate(IMAGE_SIZES):
+        engine.generate([pictures.request(3, *(pictures.new(size) for _ in range(1 + count % 2)), 2, logprobs=None)])
+    compiled = engine.compilations()
+    require(not compiled, f"New image sizes compiled: {compiled_names(compiled)}.", *map(str, compiled[:8]))
+    witness("each probe sees a compilation forced on it", not engine.blind_probes())
 
 
 def watches_dynamo(scope):

@@ -2,10 +2,15 @@
 
 from vllm_conformance.core.errors import EngineFailure, Unsupported
 from vllm_conformance.core.evidence import measure, note, witness
-from vllm_conformance.core.traffic import REFUSED, Constraint, Request
+from vllm_conformance.core.pooling import PoolingRequest
+from vllm_conformance.core.traffic import REFUSED, Constraint, Images, Request, Run
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.engine.http.routes import completions_of
-from vllm_conformance.oracle.agreement import assert_agrees_with_baseline, assert_seeds_repeat
+from vllm_conformance.oracle.agreement import (
+    assert_agrees_with_baseline,
+    assert_seeds_repeat,
+    witness_first_tokens_differ,
+)
 from vllm_conformance.oracle.assertions import (
     assert_distributed_right,
     assert_each_distributed_right,
@@ -19,33 +24,39 @@ from vllm_conformance.oracle.assertions import (
 from vllm_conformance.oracle.beams import search_beams
 from vllm_conformance.oracle.grammar import breach
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.oracle.proofs import assert_mode_ran, compiled_names
+from vllm_conformance.oracle.proofs import assert_mode_ran, assert_pooled_in_mode, compiled_names
 from vllm_conformance.oracle.replies import assert_stream_joins, audit_replies, choices_of, text_of
 from vllm_conformance.oracle.stalls import Timing, assert_no_stall
 from vllm_conformance.oracle.text import is_text_of
+from vllm_conformance.oracle.vectors import assert_vectors_match
 from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning.features import Feature, Setup, ignored_option
-from vllm_conformance.planning.requirements import Stage, requirement
+from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
 from vllm_conformance.workloads.filling import require_together, serve_together
+from vllm_conformance.workloads.pictures import SIZES as IMAGE_SIZES
 from vllm_conformance.workloads.scenes import scenes
 from vllm_conformance.workloads.schedules import read_schedule
 from vllm_conformance.workloads.schemas import keyword_groups, tempted
 
 __all__ = [
     "FORMS",
+    "IMAGE_SIZES",
     "REFUSED",
     "Call",
     "Constraint",
     "EngineFailure",
     "Feature",
+    "Images",
     "Mistake",
+    "PoolingRequest",
     "Request",
     "RoundKeysAndValues",
+    "Run",
     "Setup",
     "Stage",
     "Timing",
@@ -56,10 +67,12 @@ __all__ = [
     "assert_logprobs_match",
     "assert_mode_ran",
     "assert_no_stall",
+    "assert_pooled_in_mode",
     "assert_right_at_each_length",
     "assert_seeds_repeat",
     "assert_served_right",
     "assert_stream_joins",
+    "assert_vectors_match",
     "audit_replies",
     "bad_requests",
     "breach",
@@ -68,6 +81,7 @@ __all__ = [
     "completions_of",
     "explore",
     "features",
+    "for_models_that_are",
     "ignored_option",
     "is_text_of",
     "keyword_groups",
@@ -87,4 +101,5 @@ __all__ = [
     "text_of",
     "witness",
     "witness_exposes",
+    "witness_first_tokens_differ",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -61,6 +62,19 @@ class Constraint:
 
 
 @dataclass(frozen=True)
+class Images:
+    """The images of a prompt, which holds a token for each of their features."""
+
+    pngs: tuple[bytes, ...]
+    # The prompt as a user gives it, with one marker for each image.
+    marked_prompt: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        sizes = (struct.unpack(">II", png[16:24]) for png in self.pngs)
+        return f"[{', '.join(f'{width}x{height}' for width, height in sizes)}]"
+
+
+@dataclass(frozen=True)
 class Request:
     """One request. Fields from `max_tokens` to `stop` are vLLM's SamplingParams of the same name."""
 
@@ -92,6 +106,9 @@ class Request:
     arrives: int = 0
     abort_after: int | None = None
     structured_outputs: Constraint | None = None
+    images: Images | None = None
+    # The engine gets these float32 rows in place of the prompt's tokens, of which they are the embeddings.
+    embeddings: bytes | None = None
 
     def __post_init__(self) -> None:
         # A check may give any sequence, or a dict of biases as vLLM takes it.
@@ -130,11 +147,12 @@ class Request:
         return {token for tokens in (*lists, *self.bad_words, *self.stop) for token in tokens}
 
     def __str__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.settings().items())
+        shown = self.settings() | ({"embeddings": "given"} if self.embeddings else {})
+        settings = ", ".join(f"{name}={value}" for name, value in shown.items())
         return f"{len(self.prompt)}-token prompt, {settings}"
 
 
-_NOT_SAMPLING = ("adapter", "arrives", "abort_after")
+_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
 
@@ -172,6 +190,8 @@ class Completion:
     # These start at the second token, as nothing predicts the first.
     prompt_logprobs: Logprobs | None = None
     cached_tokens: int = 0
+    # What the engine made of a prompt with images.
+    expanded_prompt: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         return f"request {self.row} ({self.request})"

@@ -72,6 +72,8 @@ class Rank:
     attention_backends: tuple[str, ...] = ()
     kv_cache_bytes_per_value: int | None = None
     tensor_parallel_size: int | None = None
+    # The classes that serve its quantised layers.
+    quantized_kernels: tuple[str, ...] = ()
     # The source files of the model's modules.
     model_files: tuple[str, ...] = ()
     # The model asks vLLM not to save it once compiled.
@@ -102,6 +104,8 @@ class EngineFacts:
     lora_slots: int = 0
     speculation_method: str | None = None
     grammar_engine: str = "auto"
+    quantization: str | None = None
+    takes_embeddings: bool = False
     # The batch sizes that device graphs were captured at.
     capture_sizes: tuple[int, ...] = ()
     # The platform's own words for each capability that it refuses in a request.
@@ -123,6 +127,7 @@ class EngineFacts:
             "attention_backend": _listed(name for rank in self.ranks for name in rank.attention_backends),
             "runner": _listed(rank.runner for rank in self.ranks),
             "model_class": _listed(rank.model_class for rank in self.ranks),
+            "quantized_kernels": _listed(name for rank in self.ranks for name in rank.quantized_kernels),
             "ranks": len(self.ranks),
             "kv_cache_bytes_per_value": self.kv_cache_bytes_per_value,
             **plain,

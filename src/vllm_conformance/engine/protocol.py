@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine.facts import (
     ArgumentsInForce,
@@ -41,6 +42,12 @@ class Generate(Question[Run]):
     # Seeds the requests that have no seed of their own.
     draw: int = 0
     # Record what ran on each rank in each step.
+    watch: bool = False
+    keep_prefixes: bool = False
+
+
+class Pool(Question[PoolingRun]):
+    requests: list[PoolingRequest]
     watch: bool = False
     keep_prefixes: bool = False
 
@@ -139,7 +146,7 @@ class EndTrial(RankQuestion[WrappingTrial]):
 ImporterQuestion = InspectStack | ProbeToolchain
 # The pytest process asks these of the ranks. The engine's own process asks the rest.
 ProbeQuestion = Compilations | BlindProbes | CacheLimitHits | ProvokeCacheLimit | Layers
-EngineQuestion = Boot | Generate | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
+EngineQuestion = Boot | Generate | Pool | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
 WorkerQuestion = (
     ProbeQuestion
     | Attach

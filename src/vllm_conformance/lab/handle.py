@@ -19,6 +19,7 @@ from vllm_conformance.core.errors import (
     Timeout,
     Unsupported,
 )
+from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
 from vllm_conformance.engine import protocol
@@ -134,6 +135,14 @@ class Engine:
         self.runs.append(run)
         return run
 
+    def pool(
+        self, requests: Sequence[PoolingRequest], *, watch: bool = False, keep_prefixes: bool = False
+    ) -> PoolingRun:
+        if watch:
+            self.require_probes()
+            self.require_model()
+        return self._ask(protocol.Pool(list(requests), watch, keep_prefixes))
+
     def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
         running = self._running()
         with self._lab.driving(running) as driver:
@@ -164,6 +173,8 @@ class Engine:
             return
         if self.chosen.get(f"enable_{feature.replace('-', '_')}") is False:
             raise Unsupported(f"The engine's arguments turn {feature} off.")
+        if self.checkpoint.bidirectional or self.checkpoint.pooling in ("mean", "cls"):
+            raise Unsupported(f"The model's result needs its whole prompt in one step, which rules {feature} out.")
         if designs := sorted(self.traits & OPTIONAL_FOR):
             raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
         raise Nonconformance(f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit.")

@@ -28,7 +28,7 @@ from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.given import rounding_for, unfollowed
 from vllm_conformance.lab.host import Host, absence
-from vllm_conformance.lab.limits import missing_architecture, require_mode_offered, require_servable
+from vllm_conformance.lab.limits import refusal_in, require_mode_offered, require_servable
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.sizes import MAX_LENGTH
 from vllm_conformance.lab.spec import EngineSpec
@@ -149,7 +149,7 @@ class Lab:
         except (EngineFailure, SuiteError) as failure:
             self._records.append(boot_record(running, checkpoint.task, arguments, None))
             message = self._abandon(running, failure)
-            blocked = missing_architecture(message) or Blocked(f"The engine did not boot.\n{message}")
+            blocked = refusal_in(message, spec) or Blocked(f"The engine did not boot.\n{message}")
             self._failed_boots[spec.name] = SuiteError(message) if isinstance(failure, SuiteError) else blocked
             raise self._failed_boots[spec.name] from None
         running.boot_seconds = time.monotonic() - began

@@ -15,6 +15,14 @@ NO_SUCH_ARCHITECTURE = re.compile(
     r"Model architectures? \[?'?(\w+).{0,200}? (?:are not supported for now|was supported in vLLM until"
     r"|is not supported in-tree anymore)"
 )
+# And its ways of saying that it has no kernel for a quantised format on this device.
+NO_KERNEL = re.compile(
+    r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
+    r"|(?:The quantization method \S+|Quantization scheme) is not supported for the current GPU"
+    r"|No [\w ]+ MoE backend supports"
+)
+# A model's code turns a setting down with one of these. Any other exception is an accident.
+REFUSAL = re.compile(r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n  .*)*", re.MULTILINE)
 
 
 def require_mode_offered(spec: EngineSpec, stack: Stack) -> None:
@@ -40,8 +48,10 @@ def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
         raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
     if (types := backend.limits.model_types) and checkpoint.model_type not in types:
         raise Unsupported(f"Backend {backend.name} has no {checkpoint.model_type} model; it has {', '.join(types)}.")
-    if spec.setup.served and checkpoint.task != "generation":
-        raise Unsupported(f"The suite asks a server for text alone, and the model's task is {checkpoint.task}.")
+    if spec.setup.served and not checkpoint.task.startswith("generation"):
+        raise Unsupported(f"The suite asks a server only to generate, and the model's task is {checkpoint.task}.")
+    if reason := backend.limits.quantizations_lacked.get(checkpoint.quantization):
+        raise Unsupported(f"Backend {backend.name} lacks {checkpoint.quantization} quantisation: {reason}")
     ranks = spec.given.engine.get("tensor_parallel_size", 1)
     if spec.model.recipe and checkpoint.heads % ranks:
         raise Unsupported(f"The tiny model's {checkpoint.heads} heads do not split over {ranks} ranks; ask for fewer.")
@@ -53,3 +63,11 @@ def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
 def missing_architecture(boot_failure: str) -> Unsupported | None:
     found = NO_SUCH_ARCHITECTURE.search(boot_failure)
     return Unsupported(f"The installed vLLM has no architecture {found[1]}.") if found else None
+
+
+def refusal_in(boot_failure: str, spec: EngineSpec) -> Unsupported | None:
+    if "quantized" in spec.model.kinds and (found := NO_KERNEL.search(boot_failure)):
+        return Unsupported(f"The installed vLLM refuses the model's quantisation.\n{found[0]}")
+    if spec.model.moves_settings and (found := REFUSAL.search(boot_failure)):
+        return Unsupported(f"The installed vLLM refuses a setting of the model.\n{found[0]}")
+    return missing_architecture(boot_failure)

@@ -14,6 +14,7 @@ TINY_KV_CACHE_BYTES, REAL_KV_CACHE_BYTES = 2**27, 2**31
 # With one of these, the user or a variant sizes the cache.
 CACHE_SIZES = {"gpu_memory_utilization", "num_gpu_blocks_override"}
 TOKENS_A_ROW = 160
+MOST_IMAGES, ROOM_FOR_REAL_IMAGES = 3, 2**13
 
 
 def length(chosen: Table, long_context_of: str | None) -> int:

@@ -79,6 +79,8 @@ class EngineSpec:
     def length(self) -> int:
         """The longest sequence that the engine is meant to take, if the model can."""
         stated = self.stated.get("max_model_len", 0)
+        if stated <= 0 and "vision" in self.model.kinds and not (self.model.recipe or self.setup.large):
+            return sizes.ROOM_FOR_REAL_IMAGES
         return int(stated) if stated > 0 else sizes.length(self.chosen, self.profile if self.setup.large else None)
 
     @property
@@ -108,14 +110,14 @@ class EngineSpec:
 
     def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
         length = min(self.length, checkpoint.max_length or self.length)
-        tiny = bool(self.model.recipe)
+        tiny, of_task = bool(self.model.recipe), _task_arguments(checkpoint)
         own: dict[str, Any] = {
             # Some plugins choose their implementation by the hub id.
             "model": checkpoint.path if tiny else self.model.selector,
             "dtype": self.dtype,
             "seed": 0,
             **sizes.arguments(
-                merged(self.stated, of_setup), length, self.setup.large, self._budget_multiple(checkpoint)
+                merged(of_task, self.stated, of_setup), length, self.setup.large, self._budget_multiple(checkpoint)
             ),
             "enable_chunked_prefill": True,
             "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
@@ -123,6 +125,7 @@ class EngineSpec:
             **state_arguments(self.served_model, checkpoint),
             "disable_log_stats": False,
             "trust_remote_code": trust_remote_code,
+            **of_task,
         }
         of_variant = self.mode.variant.engine_args if self.mode.variant else {}
         if sizes.CACHE_SIZES.isdisjoint([*self.given.engine, *of_variant]):
@@ -145,3 +148,15 @@ class EngineSpec:
         if self.booted_mode.regional != "suite":
             return []
         return [[Request((3, 4, 5, 6, 7), 3), Request((8, 9), 3)], [Request((3,), 3)]]
+
+
+def _task_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    if "vision" in checkpoint.traits:
+        return {"limit_mm_per_prompt": {"image": sizes.MOST_IMAGES, "video": 0, "audio": 0}}
+    if not checkpoint.pooling:
+        return {}
+    return {
+        "runner": "pooling",
+        "enable_chunked_prefill": not checkpoint.bidirectional and checkpoint.pooling in ("last", "tokens", "classify"),
+        **({"pooler_config": {"task": "token_embed"}} if checkpoint.pooling == "tokens" else {}),
+    }

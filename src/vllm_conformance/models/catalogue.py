@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 from vllm_conformance.core.documents import tomllib
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.core.tables import merged
+from vllm_conformance.models.kinds import kinds_of
 from vllm_conformance.models.recipes import Model, Recipe, label, parse, read_recipe
 
 SHRUNK = "tiny:"
@@ -22,8 +25,18 @@ HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 def built_in_models() -> dict[str, Model]:
     """The core models first, Llama at their head."""
     models = [replace(read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")]
-    models.sort(key=lambda model: (model.name != "llama", not model.core, model.name))
-    return {model.name: model for model in models}
+    models.sort(key=lambda model: (model.name != "llama", not model.core, bool(model.kinds), model.name))
+    named = {model.name: model for model in models}
+    for base, variants in parse(FIXTURES / "models" / "tiny" / "settings.toml", tomllib.loads).items():
+        named |= {f"{base}.{name}": _moved(named[base], name, settings) for name, settings in variants.items()}
+    return named
+
+
+def _moved(base: Model, suffix: str, settings: Mapping[str, Any]) -> Model:
+    assert base.recipe
+    name = f"{base.name}.{suffix}"
+    recipe = replace(base.recipe, config=merged(base.recipe.config, settings), sensitive_to={})
+    return Model(name, name, recipe, lacks=base.lacks, moves_settings=True)
 
 
 def find_model(selector: str) -> Model:
@@ -41,7 +54,7 @@ def find_model(selector: str) -> Model:
         # Known failures of a built-in model must not cover the user's.
         return replace(model, name=f"own-{model.name}") if model.name.lower() in built_in else model
     if path.suffix.lower() not in (".toml", ".json") and HUB_ID.fullmatch(selector):
-        return hub_model(selector)
+        return replace(hub_model(selector), kinds=kinds_of(selector))
     if "/" in selector or path.suffix.lower() in (".toml", ".json"):
         raise UsageError(f"model {selector!r}: there is no such file or folder")
     raise UsageError(
@@ -63,7 +76,7 @@ def _from_path(path: Path) -> Model:
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise UsageError(f"model {path}: the folder holds no config.json")
-        return Model(label(path.resolve().name), str(path))
+        return Model(label(path.resolve().name), str(path), kinds=kinds_of(str(path)))
     if path.suffix.lower() != ".json":
         return read_recipe(path)
     config = parse(path, json.loads)

@@ -27,3 +27,13 @@ class Checkpoint:
     model_type: str = ""
     # How many tokens a recurrent layer takes at a time, if the configuration says.
     state_chunk: int = 1
+    # Its `quant_method`, and how it turns hidden states into a result. Each is empty where it has none.
+    quantization: str = ""
+    pooling: str = ""
+    # Each token attends to later ones too, so a prompt can be neither split nor cached.
+    bidirectional: bool = False
+    # It tells a query from a document by an embedding of the segment.
+    has_segments: bool = False
+    padding: int | None = None
+    # Its configuration names what a classifier's scores go through.
+    own_activation: bool = False

@@ -14,12 +14,16 @@ from vllm_conformance.core.cases import FOCUSED_FAMILIES
 from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.spelling import require_known
+from vllm_conformance.models.kinds import Kind
+from vllm_conformance.models.schemes import SCHEMES
 
 FORMAT = 1
 # A tiny model that must take more tokens than this is built so that distant ones matter.
 FAR_FROM = 1024
+POOLINGS = ("cls", "mean", "last", "tokens", "classify", "text-and-image")
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
 _Text = Annotated[str, msgspec.Meta(description="of type str, in quotes")]
+_Switch = Annotated[bool, msgspec.Meta(description="of type bool, true or false")]
 _Table = Annotated[dict[str, Any], msgspec.Meta(description="of type dict, such as { name = 1 }")]
 
 
@@ -36,6 +40,21 @@ class Recipe:
     sensitive_to: Mapping[str, Any] = field(default_factory=dict)
     # Variables that this model is served with.
     env: Mapping[str, str] = field(default_factory=dict)
+    # Keys that real checkpoints carry and that Transformers' class does not declare.
+    extra_config: Mapping[str, Any] = field(default_factory=dict)
+    # One of SCHEMES, and one of POOLINGS.
+    quantization: str = ""
+    pooling: str = ""
+    # The last router reads the whole hidden state, and so may nearly tie.
+    routes_by_context: bool = False
+    # The checkpoint has a head of its own, though its configuration says that it is tied.
+    own_head: bool = False
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        sees = "vision_config" in self.config and not (self.shrink or self.pooling)
+        found: dict[Kind, object] = {"quantized": self.quantization, "vision": sees, "pooling": self.pooling}
+        return frozenset(kind for kind, holds in found.items() if holds)
 
 
 @dataclass(frozen=True)
@@ -56,19 +75,27 @@ class Model:
     overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # The least vocabulary that the backend can warm up with.
     vocabulary: int = 0
+    kinds: frozenset[Kind] = field(default=frozenset(), compare=False)
+    # It is a built-in recipe with settings moved, each of which vLLM must follow or refuse.
+    moves_settings: bool = False
 
 
 class RecipeFile(msgspec.Struct):
     model_type: _Text
     format: int = FORMAT
     covers: _Text = ""
-    core: Annotated[bool, msgspec.Meta(description="of type bool, true or false")] = False
+    core: _Switch = False
     lacks: Annotated[list[str], msgspec.Meta(description='of type list, such as ["lora"]')] = []
     meant_for: Annotated[list[str], msgspec.Meta(description='of type list, such as ["context"]')] = []
     config: _Table = {}
     engine: _Table = {}
     sensitive_to: _Table = {}
     env: Annotated[dict[str, str | int | bool], msgspec.Meta(description='a table such as { NAME = "1" }')] = {}
+    extra_config: _Table = {}
+    quantization: _Text = ""
+    pooling: _Text = ""
+    routes_by_context: _Switch = False
+    own_head: _Switch = False
 
 
 def label(text: str) -> str:
@@ -91,8 +118,15 @@ def read_recipe(path: Path) -> Model:
         engine=file.engine,
         sensitive_to=file.sensitive_to,
         env={name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in file.env.items()},
+        extra_config=file.extra_config,
+        quantization=file.quantization,
+        pooling=file.pooling,
+        routes_by_context=file.routes_by_context,
+        own_head=file.own_head,
     )
-    return Model(label(path.stem), str(path), recipe, file.core, tuple(file.lacks), tuple(file.meant_for))
+    return Model(
+        label(path.stem), str(path), recipe, file.core, tuple(file.lacks), tuple(file.meant_for), kinds=recipe.kinds
+    )
 
 
 def _recipe_file(text: str) -> RecipeFile:
@@ -107,6 +141,9 @@ def _recipe_file(text: str) -> RecipeFile:
         raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
     file.meant_for = [family.strip().lower() for family in file.meant_for]
     require_known("family", file.meant_for, FOCUSED_FAMILIES)
+    file.quantization, file.pooling = file.quantization.strip().lower(), file.pooling.strip().lower()
+    require_known("quantization", filter(None, [file.quantization]), SCHEMES)
+    require_known("pooling", filter(None, [file.pooling]), POOLINGS)
     if unfit := [name for name, value in file.env.items() if not name.isidentifier() or "\0" in str(value)]:
         raise ValueError(f"env cannot set {unfit[0]!r} so")
     return file

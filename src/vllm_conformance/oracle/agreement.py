@@ -8,7 +8,16 @@ import numpy as np
 
 from vllm_conformance.core import evidence
 from vllm_conformance.core.traffic import Completion, Floats, Logprobs
-from vllm_conformance.oracle.assertions import PHASES, Audit, Phase, errors_in, excess, require, within_bound
+from vllm_conformance.oracle.assertions import (
+    PHASES,
+    POSITION_LIMIT,
+    Audit,
+    Phase,
+    errors_in,
+    excess,
+    require,
+    within_bound,
+)
 from vllm_conformance.oracle.audit import Audited, Errors, rms
 from vllm_conformance.oracle.distribution import COUNT_FALSE_ALARMS, tail_chance
 
@@ -37,7 +46,9 @@ def _between(ours: Audited, theirs: Audited, phase: Phase) -> Errors:
     positions = len(pair[0].ids) if phase == "prompt" else shared_length(one, other)
     # Each of the two carries the noise once.
     own = getattr(ours, phase)
-    return Errors(_distance(pair[0], pair[1], positions), own.noise[:positions] * np.sqrt(2), own.counts[:positions])
+    distance = _distance(pair[0], pair[1], positions)
+    distance = distance if own.leeway is None else (distance - own.leeway[:positions]).clip(0)
+    return Errors(distance, own.noise[:positions] * np.sqrt(2), own.counts[:positions])
 
 
 def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseline_mode: str) -> None:
@@ -86,3 +97,11 @@ def assert_seeds_repeat(first: Audit, second: Audit) -> None:
         f"{parted} of {len(first)} seeded requests gave other tokens; rounding explains about {expected:.0f}.",
         *examples[:1],
     )
+
+
+def witness_first_tokens_differ(what: str, one: Audited, other: Audited) -> None:
+    """Two prompts give logprobs so far apart that serving one for the other would pass the bound."""
+    ours, theirs = one.completion.logprobs, other.completion.logprobs
+    assert ours and theirs and one.decode
+    shares_few = 2 * len(set(ours.ids[0]) & set(theirs.ids[0])) < ours.ids.shape[1]
+    evidence.witness(what, shares_few or _distance(ours, theirs, 1)[0] > POSITION_LIMIT * one.decode.noise.max())

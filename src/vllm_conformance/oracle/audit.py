@@ -22,6 +22,8 @@ ARITHMETIC_DOUBT = 1e-3
 # Noise is measured on the likeliest tokens, as they decide the choice and carry the largest rounding.
 CONTENDERS = 32
 NOISE_SAMPLE = 20
+# A position may be off by this many times what the other side of the routers' near ties does to it.
+SWAP_LEEWAY = 2.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Errors:
     # The part of each error that stretches the logits, as a wrong scale does.
     engine_stretch: Floats | None = None
     noise_stretch: Floats | None = None
+    # What near ties explain, which has been taken off the engine's error.
+    leeway: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -153,11 +157,14 @@ def _errors(reported: Logprobs, score: Score) -> Errors:
     width = present.shape[1]
     sampled = np.hstack([present, np.ones((len(present), score.exact.shape[1] - width), bool)])
     exact, noise = score.exact[:, :width], score.rounded - score.exact
-    errors = np.where(present, reported.values - exact, 0)
+    errors, leeway = np.where(present, reported.values - exact, 0), None
+    if score.swapped is not None:
+        leeway = SWAP_LEEWAY * rms(score.swapped - score.exact, sampled)
+        errors *= (1 - leeway / rms(errors, present).clip(1e-12)).clip(0)[:, None]
     centred = np.where(present, exact - exact.mean(axis=1, where=present, keepdims=True), 0)
     direction = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-6)
-    stretches = ((each * direction).sum(axis=1) for each in (errors, noise[:, :width]))
-    return Errors(rms(errors, present), rms(noise, sampled), present.sum(axis=1), *stretches)
+    stretch, noise_stretch = ((each * direction).sum(axis=1) for each in (errors, noise[:, :width]))
+    return Errors(rms(errors, present), rms(noise, sampled), present.sum(axis=1), stretch, noise_stretch, leeway)
 
 
 def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
@@ -165,13 +172,15 @@ def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) ->
     if completion.request.structured_outputs:
         reported = _unmasked(reported, exact)
     ids = scored_ids(reported)
-    errors = _errors(reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in (exact, rounded))))
+    passes = (exact, rounded) if logits.swapped is None else (exact, rounded, log_softmax(logits.swapped))
+    errors = _errors(reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in passes)))
     count = completion.request.logprobs
     if not count or completion.request.logprob_token_ids or completion.request.structured_outputs:
         return errors
     # A token that belongs among the top ones but was left out is an error of at least its lead.
     np.put_along_axis(exact, ids[:, : reported.ids.shape[1]], -np.inf, axis=1)
-    lead = (exact.max(axis=1) - _ranked(reported, count).values[:, -1]).clip(0)
+    lead = exact.max(axis=1) - _ranked(reported, count).values[:, -1]
+    lead = (lead if errors.leeway is None else lead - SWAP_LEEWAY * errors.leeway).clip(0)
     return replace(errors, engine=np.hypot(errors.engine, lead / np.sqrt(count)))
 
 
@@ -197,6 +206,9 @@ def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats
     contenders = np.hstack([contenders, np.argpartition(exact, -CONTENDERS, axis=1)[:, -CONTENDERS:]])
     slips = np.take_along_axis(score.rounded - exact, contenders, axis=1)
     noise, offset_noise = (np.maximum(part, rms(part)) for part in (slips.std(axis=1), rms(slips)))
+    if score.swapped is not None:
+        swaps = rms(np.take_along_axis(score.swapped - exact, contenders, axis=1))
+        noise, offset_noise = noise + swaps, offset_noise + swaps
     doubt = np.maximum(DOUBT * noise, ARITHMETIC_DOUBT)[:, None]
     if not (2 * doubt[:, 0] < np.ptp(exact, axis=1)).any():
         raise SuiteError(

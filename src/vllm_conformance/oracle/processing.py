@@ -62,6 +62,7 @@ def _penalise(logits: Floats, request: Request, output: Sequence[int], mistake: 
     counts[np.arange(1, len(output)), list(output[:-1])] = 1
     counts = counts.cumsum(axis=0)
     in_prompt = np.bincount(request.prompt, minlength=logits.shape[1]).astype(np.float32)
+    in_prompt *= not request.embeddings  # The engine never learns those tokens.
     if mistake in (Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST):
         counts[:, 0 if mistake is Mistake.PADS_WITH_FIRST else -1] += 1
 

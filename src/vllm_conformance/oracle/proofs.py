@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
+from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.facts import Compiled
 from vllm_conformance.oracle.assertions import require
@@ -22,6 +23,9 @@ def _shows(proof: Proof, signals: Mapping[str, int]) -> bool:
 def _lapses(mode: Mode, runs: Sequence[Run], traits: Collection[str]) -> list[str]:
     if "encoder-decoder" in traits:
         mode = replace(mode, prefill=Proof((*mode.prefill.any_of, "python-layers")))
+    elif any(done.request.images for run in runs for done in run.completions):
+        # vLLM compiles a vision tower only if it is asked to. The language model must still show the mode.
+        mode = replace(mode, prefill=Proof(mode.prefill.any_of))
     lapses = []
     for run in runs:
         for index, step in enumerate(run.steps):
@@ -67,6 +71,19 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
         f"The engine is wrong: {len(lapses)} of {watched} steps did not run in {mode.name}.",
         *lapses[:2],
     )
+
+
+def assert_pooled_in_mode(runs: Sequence[PoolingRun], mode: Mode) -> None:
+    """Each step of a pooling model is a prefill."""
+    ranks = [signals for run in runs for step in run.steps for signals in step.signals if signals]
+    lapses = [signals for signals in ranks if not _shows(mode.prefill, signals)]
+    require(
+        ranks and not lapses,
+        "The requested mode did not serve the requests.",
+        f"The engine is wrong: a step ran {next(iter(lapses), 'nothing that a probe knows')}; "
+        f"{mode.name} needs {' or '.join(mode.prefill.any_of)}.",
+    )
+    evidence.witness("steps were watched", ranks)
 
 
 def compiled_names(compiled: Sequence[Compiled]) -> str:

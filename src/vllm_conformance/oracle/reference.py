@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vllm_conformance.core.errors import Unsupported
-from vllm_conformance.core.traffic import Adapter, Completion, Floats, Run
+from vllm_conformance.core.pooling import PoolingRun
+from vllm_conformance.core.traffic import Adapter, Completion, Floats, Request, Run
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.models.vocabulary import Vocabulary
@@ -20,14 +21,20 @@ from vllm_conformance.oracle.audit import Audited, audit_one, log_softmax, score
 from vllm_conformance.oracle.grammar import Masks, allowed
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.shape import malformation
+from vllm_conformance.oracle.vectors import Judged
 from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.protocol import (
     Conditions,
+    DrawPicture,
+    Embed,
     Passage,
+    Picture,
     RoundKeysAndValues,
     ScorePassages,
+    ScorePooling,
     Scores,
     Tokenize,
+    TokenizeWithImages,
     WriteAdapter,
     WriteDraft,
 )
@@ -89,6 +96,20 @@ class Reference:
         judged = zip(run.completions, self._cached(inputs, judge), strict=True)
         return [Audited(completion, **parts) for completion, parts in judged]
 
+    def audit_vectors(self, run: PoolingRun) -> Judged:
+        question = ScorePooling([result.request for result in run.results], self._conditions().dtype)
+        return list(zip(run.results, self._client.ask(self._model, question), strict=True))
+
+    def picture(self, seed: int, width: int, height: int) -> Picture:
+        return self._client.ask(self._model, DrawPicture(seed, width, height))
+
+    def tokenize_with_images(self, pngs: Sequence[bytes], text: str) -> tuple[int, ...]:
+        return self._client.ask(self._model, TokenizeWithImages(tuple(pngs), text))
+
+    def embedded(self, request: Request) -> Request:
+        """The same request, with its prompt given as embeddings."""
+        return replace(request, embeddings=self._client.ask(self._model, Embed(request.prompt)))
+
     def next_logits(self, prompts: Sequence[tuple[int, ...]]) -> list[Floats]:
         passages = [Passage(prompt, (0,)) for prompt in prompts]
         inputs = ("next", prompts, self._conditions())
@@ -137,4 +158,5 @@ def _passage(completion: Completion) -> Passage:
         completion.tokens,
         scored_ids(prompt_logprobs) if prompt_logprobs else None,
         request.adapter.seed if request.adapter else None,
+        request.images.pngs if request.images else (),
     )

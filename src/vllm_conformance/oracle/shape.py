@@ -13,6 +13,8 @@ def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) ->
     request, tokens = completion.request, completion.tokens
     if not tokens:
         return "was refused" if completion.finish_reason == REFUSED else "has no tokens"
+    if completion.expanded_prompt not in (None, request.prompt):
+        return f"was given other tokens for its images than the model's processor gives: {completion.expanded_prompt}"
     if not all(0 <= token < vocabulary for token in tokens):
         return f"has a token outside the vocabulary of {vocabulary}: {tokens}"
     length, reason = ending(completion, eos)

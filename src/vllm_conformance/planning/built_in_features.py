@@ -115,5 +115,12 @@ def _grammar_engine(name: str) -> Feature:
 XGRAMMAR = _grammar_engine("xgrammar")
 GUIDANCE = _grammar_engine("guidance")
 
+PROMPT_EMBEDDINGS = Feature(
+    "prompt-embeddings",
+    {"enable_prompt_embeds": True},
+    took_effect=lambda facts: facts.takes_embeddings,
+    needs=("prompt-embeddings",),
+)
+
 # Set-ups that checks of more than one family share.
 SERVER = Setup("server", served=True, reads_text=True)

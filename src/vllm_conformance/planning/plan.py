@@ -25,6 +25,9 @@ LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", 
 VARIANT_FAMILIES = ("parity", "batch", "recompile", "mode", "scheduling", "context")
 # It judges every model that is installed, so it is no part of a run on some models.
 WHOLE_INSTALL = "dispatch.installed-source"
+# What a built-in model of each kind gets beside its own family. The rest would repeat what `llama` shows.
+FAMILIES_OF_KIND = {"quantized": ("batch", "recompile", "mode"), "vision": ("dispatch", "recompile", "mode")}
+OF_MOVED_SETTINGS = ("parity.prompt", "parity.decode")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +100,18 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
     requirements = _requirements(selection)
     first_model = default_models(backend)[0]
     for model in models:
-        refused = "float16" if model.recipe and model.recipe.model_type in NO_FLOAT16 else None
-        for dtype in (dtype for dtype in selection.dtypes or backend.dtypes if dtype != refused):
+        for dtype in (dtype for dtype in selection.dtypes or backend.dtypes if _takes(model, dtype)):
             for mode in (mode for mode in modes if _runs_in(selection, backend, mode, dtype)):
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in requirements:
                     if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
                         yield Case(backend, model, mode, dtype, requirement)
+
+
+def _takes(model: Model, dtype: str) -> bool:
+    if dtype == "float32":  # Quantised kernels take 16-bit inputs.
+        return "quantized" not in model.kinds
+    return dtype != "float16" or not (model.recipe and model.recipe.model_type in NO_FLOAT16)
 
 
 def _runs_in(selection: Selection, backend: Backend, mode: Mode, dtype: str) -> bool:
@@ -146,6 +154,10 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
         return False
     if selection.modes and mode.name not in selection.modes:
         return False
+    if "pooling" in model.kinds and requirement.family != "pooling":
+        return False
+    if (model.kinds or model.moves_settings) and not _suits_its_purpose(selection, scope, requirement):
+        return False
     if requirement.setup.served and mode.regional == "suite" and not selection.endpoint:
         return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
     if selection.endpoint:
@@ -172,6 +184,21 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
     return core or not (requirement.costly or (mode.name == "stock" and not main_mode))
 
 
+def _suits_its_purpose(selection: Selection, scope: Scope, requirement: Requirement) -> bool:
+    """A built-in model that is there for one thing costs a boot only where that thing can differ."""
+    backend, model, mode = scope.backend, scope.model, scope.mode
+    if built_in_models().get(model.name) != model or (model in selection.models and selection.checks):
+        return True
+    any_mode = bool(selection.modes) or selection.profile == "release"
+    if model.moves_settings:
+        first_mode = mode.name == (backend.baseline or backend.default_mode)
+        return requirement.id in OF_MOVED_SETTINGS and (first_mode or bool(selection.modes))
+    if requirement.family in model.meant_for:
+        return True
+    shared = any(requirement.family in FAMILIES_OF_KIND.get(kind, ()) for kind in model.kinds)
+    return shared and (any_mode or mode.name == backend.default_mode or requirement.family == "dispatch")
+
+
 def _covers_variant(selection: Selection, requirement: Requirement, first_model: bool) -> bool:
     if selection.modes:
         return True
@@ -188,7 +215,7 @@ def _focused(selection: Selection, scope: Scope, requirement: Requirement, first
         return False
     if selection.profile == "release":
         return True
-    thorough = first_model or bool(selection.models)
+    thorough = first_model or bool(selection.models or model.kinds)
     if selection.modes or mode.base_name == backend.default_mode:
         return thorough or not requirement.costly
     # A server's boot takes a minute or more, so it is tested in the mode that is shipped.

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from vllm_conformance.backends.declaration import CAPABILITIES, Backend, Capability, Mode
 from vllm_conformance.core.spelling import require_known
+from vllm_conformance.models.kinds import Kind
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Feature, Setup
 
@@ -36,6 +37,11 @@ class Scope:
     model: Model
     mode: Mode
     profile: str
+
+
+def for_models_that_are(kind: Kind) -> Callable[[Scope], bool]:
+    """A value for `where`."""
+    return lambda scope: kind in scope.model.kinds
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Floats, Ints
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ class Passage:
     # For each prompt position after the first, the tokens to score there. Whole rows would not fit in memory.
     prompt_ids: Ints | None = None
     adapter_seed: int | None = None
+    pngs: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Score:
 
     exact: Floats
     rounded: Floats
+    # From fp32 with the other expert at each near tie of a router; None where there is no such tie.
+    swapped: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,36 @@ class ScorePassages(Question[list[Scores]]):
     conditions: Conditions
 
 
+class ScorePooling(Question[list[Score]]):
+    requests: list[PoolingRequest]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    # What a user writes for it, and the tokens that the model's processor makes of that.
+    marker: tuple[int, ...]
+    tokens: tuple[int, ...]
+
+
+class DrawPicture(Question[Picture]):
+    seed: int
+    width: int
+    height: int
+
+
+class TokenizeWithImages(Question[tuple[int, ...]]):
+    """A user's turn of these images and then this text, through the chat template."""
+
+    pngs: tuple[bytes, ...]
+    text: str
+
+
+class Embed(Question[bytes]):
+    tokens: tuple[int, ...]
+
+
 class WriteAdapter(Question[None]):
     seed: int
     folder: str
@@ -92,4 +126,15 @@ class WriteDraft(Question[None]):
     folder: str
 
 
-ReferenceQuestion = Prepare | ScorePassages | ReadVocabulary | Tokenize | WriteAdapter | WriteDraft
+ReferenceQuestion = (
+    Prepare
+    | ScorePassages
+    | ReadVocabulary
+    | ScorePooling
+    | Tokenize
+    | TokenizeWithImages
+    | DrawPicture
+    | Embed
+    | WriteAdapter
+    | WriteDraft
+)

@@ -12,6 +12,7 @@ from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.session.context import CONTEXT
 from vllm_conformance.workloads.builder import Workloads
+from vllm_conformance.workloads.pictures import Pictures
 from vllm_conformance.workloads.texts import Texts
 
 
@@ -55,3 +56,8 @@ def texts(workloads: Workloads, reference: Reference) -> Texts:
 def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Workloads:
     selection = pytestconfig.stash[CONTEXT].selection
     return Workloads(engine, selection.seed, case.requirement.family, selection.profile)
+
+
+@pytest.fixture
+def pictures(workloads: Workloads, reference: Reference) -> Pictures:
+    return Pictures(workloads, reference)

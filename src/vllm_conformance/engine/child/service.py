@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import changes
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.in_force import in_force
-from vllm_conformance.engine.child.stepping import drive
+from vllm_conformance.engine.child.stepping import drive, pool
 from vllm_conformance.engine.child.vllm_api import OfflineEngine
 from vllm_conformance.engine.facts import EngineFacts, WrappingTrial
 from vllm_conformance.models.child.tasks import TASKS
@@ -31,6 +32,10 @@ class EngineService(Service):
                 return self.boot(question)
             case protocol.Generate():
                 return self.generate(question)
+            case protocol.Pool(requests, watch, keep_prefixes):
+                if not keep_prefixes:
+                    self._engine.forget_prefixes()
+                return pool(self._engine, requests, watch, self.beat)
             case protocol.TryWrapping(request):
                 return self.try_wrapping(request)
             case protocol.CompareArguments(arguments):
@@ -53,7 +58,10 @@ class EngineService(Service):
         if boot.regional_warmup:
             engine.ask_ranks(protocol.CompileRegions(len(boot.regional_warmup)))
         for requests in boot.regional_warmup:
-            drive(engine, requests, watch=False, beat=self.beat)
+            if engine.pools:
+                pool(engine, [PoolingRequest(request.prompt) for request in requests], watch=False, beat=self.beat)
+            else:
+                drive(engine, requests, watch=False, beat=self.beat)
         engine.ask_ranks(protocol.Reseed(0))
         ranks = tuple(engine.ask_ranks(protocol.Attach(boot.probes, boot.sees_layers)))
         made = changes.applied()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.core.errors import Timeout
+from vllm_conformance.core.pooling import Pooled, PoolingRequest, PoolingRun
 from vllm_conformance.core.traffic import REFUSED, Completion, Logprobs, Request, Run, Step
 from vllm_conformance.engine.child.vllm_api import OfflineEngine
 from vllm_conformance.engine.protocol import StartWatching, StopWatching
@@ -35,6 +36,8 @@ class _Pending:
     outputs: list[_Output]
     prompt_logprobs: list[Any] = field(default_factory=list)
     cached_tokens: int = 0
+    # Of a prompt with images, what the engine made of it.
+    prompt: tuple[int, ...] | None = None
 
     @property
     def started(self) -> bool:
@@ -44,6 +47,8 @@ class _Pending:
         # The final result may repeat the prompt's logprobs.
         self.prompt_logprobs = self.prompt_logprobs or list(result.prompt_logprobs or ())
         self.cached_tokens = self.cached_tokens or result.num_cached_tokens or 0
+        if self.request.images and not self.prompt:
+            self.prompt = tuple(result.prompt_token_ids)
         for delta in result.outputs:
             # A sample too many runs into the last one, which then fails on its length.
             output = self.outputs[min(delta.index, len(self.outputs) - 1)]
@@ -63,6 +68,7 @@ class _Pending:
                 _pack(output.logprobs, output.tokens),
                 _pack(self.prompt_logprobs[1:], self.request.prompt[1:]),
                 self.cached_tokens,
+                self.prompt,
             )
             for output in self.outputs
         ]
@@ -93,13 +99,7 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
         started = {name for name, pending in live.items() if pending.started}
         prefilling = len(live) - len(started)
 
-        if watch:
-            engine.ask_ranks(StartWatching())
-        began = time.perf_counter()
-        results = engine.step()
-        seconds = time.perf_counter() - began
-        signals = tuple(engine.ask_ranks(StopWatching())) if watch else ()
-
+        results, seconds, signals = _step(engine, watch)
         for result in results:
             pending = everyone[result.request_id]
             pending.take(result, len(steps))
@@ -121,3 +121,36 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
 
     completions = tuple(done for pending in everyone.values() for done in pending.completions())
     return Run(completions, tuple(steps), engine.counted_since_asked())
+
+
+def pool(
+    engine: OfflineEngine, requests: Sequence[PoolingRequest], watch: bool, beat: Callable[[], None]
+) -> PoolingRun:
+    run_number, idle = next(_run_numbers), 0
+    waiting = sorted(range(len(requests)), key=lambda row: requests[row].arrives)
+    done: dict[int, Pooled] = {}
+    steps: list[Step] = []
+    while len(done) < len(requests):
+        while waiting and (requests[waiting[0]].arrives <= len(steps) or len(done) + len(waiting) == len(requests)):
+            row = waiting.pop(0)
+            engine.add_for_pooling(f"{run_number}.{row}", requests[row])
+        live = len(requests) - len(done) - len(waiting)
+        results, seconds, signals = _step(engine, watch)
+        for result in results:
+            row = int(result.request_id.partition(".")[2])
+            values = result.outputs.data.float().cpu().numpy()
+            done[row] = Pooled(requests[row], row, values, result.num_cached_tokens or 0)
+        steps.append(Step(seconds, 0, live, signals))
+        if (idle := 0 if results else idle + 1) > IDLE_STEPS:
+            raise Timeout(f"The engine steps but gives no vectors.\n{live} requests were left unfinished.")
+        beat()
+    return PoolingRun(tuple(done[row] for row in sorted(done)), tuple(steps))
+
+
+def _step(engine: OfflineEngine, watch: bool) -> tuple[list[Any], float, tuple[dict[str, int], ...]]:
+    if watch:
+        engine.ask_ranks(StartWatching())
+    began = time.perf_counter()
+    results = engine.step()
+    seconds = time.perf_counter() - began
+    return results, seconds, tuple(engine.ask_ranks(StopWatching())) if watch else ()

@@ -6,6 +6,8 @@ import contextlib
 import importlib
 import os
 import platform
+import re
+from collections.abc import Sequence
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ changes.turn_multiprocessing_off()
 import torch
 import vllm
 from torch.utils._pytree import tree_leaves
-from vllm import LLM, SamplingParams
+from vllm import LLM, PoolingParams, SamplingParams
 from vllm.compilation.counter import compilation_counter
 from vllm.distributed.parallel_state import get_tensor_model_parallel_world_size
 from vllm.exceptions import VLLMValidationError
@@ -26,10 +28,12 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.pooling import PoolingRequest
+from vllm_conformance.core.traffic import Images, Request
 from vllm_conformance.engine.facts import EngineFacts, Rank
 from vllm_conformance.engine.protocol import RankQuestion
-from vllm_conformance.models.child.tasks import Task
+from vllm_conformance.models.child import vision
+from vllm_conformance.models.child.tasks import GenerationFromImages, Task
 from vllm_conformance.process.wire import Done, Raised, Value, decode, encode
 
 # Every boot needs these, and a fork gets them for nothing.
@@ -62,6 +66,17 @@ def compiled_models_saved_and_loaded() -> tuple[int, int]:
 def declines_compile_cache(model: Any) -> bool:
     """As the Transformers backend does from 0.35 on."""
     return any(vars(module).get("_allow_aot_compile") is False for module in model.modules())
+
+
+def quantized_kernels(model: Any) -> tuple[str, ...]:
+    names = set()
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if method is not None and not re.search("Unquantized|KVCache", type(method).__name__):
+            owner = getattr(layer, "scheme", None) or method
+            parts = {type(part).__name__ for part in vars(owner).values()}
+            names |= {type(owner).__name__, *(name for name in parts if name.endswith("Kernel"))}
+    return tuple(sorted(names))
 
 
 def model_of(worker: Any) -> Any:
@@ -213,6 +228,8 @@ class OfflineEngine:
             lora_slots=config.lora_config.max_loras if config.lora_config else 0,
             speculation_method=config.speculative_config.method if config.speculative_config else None,
             grammar_engine=config.structured_outputs_config.backend,
+            quantization=config.model_config.quantization,
+            takes_embeddings=bool(config.model_config.enable_prompt_embeds),
             capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
             refused=refused_by_platform(),
         )
@@ -226,7 +243,10 @@ class OfflineEngine:
         adapter = request.adapter
         lora = adapter and LoRARequest(adapter.name, adapter.id, adapter.path, load_inplace=adapter.reload)
         self._start_with(request.prompt)
-        prompt = self._task.engine_prompt(request.prompt)
+        prompt = self._prompt(request.prompt, request.images)
+        if request.embeddings:
+            rows = torch.frombuffer(bytearray(request.embeddings), dtype=torch.float32).view(len(request.prompt), -1)
+            prompt = {"prompt_embeds": rows.to(self.config.model_config.dtype)}
         try:
             self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
         except (ValueError, VLLMValidationError) as refusal:
@@ -235,6 +255,23 @@ class OfflineEngine:
             print(f"vLLM refused {request.structured_outputs}: {refusal}")
             return False
         return True
+
+    def add_for_pooling(self, name: str, request: PoolingRequest) -> None:
+        # As vLLM's scoring routes pass a pair's segments on.
+        pair = None if request.second_segment is None else {"compressed_token_type_ids": request.second_segment}
+        settings = PoolingParams(task=self._task.pooling_task, use_activation=request.activated, extra_kwargs=pair)
+        self._engine.add_request(name, self._prompt(request.prompt, request.images), settings)
+
+    @property
+    def pools(self) -> bool:
+        return bool(self._task.pooling_task)
+
+    def _prompt(self, tokens: Sequence[int], images: Images | None) -> dict[str, Any]:
+        if not images:
+            return self._task.engine_prompt(tokens)
+        return self._task.engine_prompt(images.marked_prompt) | {
+            "multi_modal_data": {"image": vision.opened(images.pngs)}
+        }
 
     def _sampling_params(self, request: Request) -> SamplingParams:
         settings = request.sampling_parameters(lambda tokens: self._llm.get_tokenizer().decode(list(tokens)))
@@ -250,6 +287,8 @@ class OfflineEngine:
 
     def forget_prefixes(self) -> None:
         self._llm.reset_prefix_cache()
+        if isinstance(self._task, GenerationFromImages):
+            self._engine.reset_encoder_cache()
 
     def counters(self) -> dict[str, float]:
         metrics = self._llm.get_metrics()

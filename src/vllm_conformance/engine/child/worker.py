@@ -122,6 +122,7 @@ class Agent:
             model_class=_class_name(regions.unwrapped(model)),
             kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
             tensor_parallel_size=vllm_api.tensor_parallel_size(),
+            quantized_kernels=vllm_api.quantized_kernels(model),
             model_files=regions.source_files(model),
             declines_compile_cache=vllm_api.declines_compile_cache(model),
         )

@@ -11,7 +11,7 @@ from vllm_conformance.core.errors import NOT_WITH_SPECULATION, Nonconformance, U
 from vllm_conformance.core.traffic import Request
 
 Json = dict[str, Any]
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 # Not every release or gateway has the other routes.
 REQUIRED_ROUTES = ("completions", "chat")
 

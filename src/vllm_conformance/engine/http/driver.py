@@ -65,7 +65,9 @@ class HttpDriver(Driver):
         )
 
     def generate(self, workload: Generate) -> Run:
-        if workload.watch or any(request.adapter for request in workload.requests):
+        if workload.watch or any(
+            request.adapter or request.images or request.embeddings for request in workload.requests
+        ):
             raise Unsupported(NO_INSIDE)
         # vLLM gives prompt logprobs only in a whole answer, of which an abort would leave nothing.
         calls = [

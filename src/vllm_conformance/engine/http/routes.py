@@ -160,7 +160,7 @@ def _completions(reply: Reply, row: int, every_place: bool) -> Iterator[Completi
         prompt, tokens = prompts[choice["index"] // samples], tuple(choice["token_ids"] or ())
         if call.messages:  # The server renders the prompt.
             prompt = tuple(answer.get("prompt_token_ids") or prompt)
-        request, positions = replace(call.request, prompt=prompt), []
+        request, positions = call.request if call.request.images else replace(call.request, prompt=prompt), []
         for at, (own, top) in enumerate(
             ROUTES[call.route].logprobs(choice["logprobs"]) if choice.get("logprobs") else ()
         ):
@@ -178,6 +178,7 @@ def _completions(reply: Reply, row: int, every_place: bool) -> Iterator[Completi
             (reply.moments[0], *[reply.moments[-1]] * (len(tokens) - 1)),
             Logprobs.of(positions, tokens),
             Logprobs.of(rows, prompt[1:]),
+            expanded_prompt=prompt if request.images else None,
         )
 
 

@@ -12,16 +12,25 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from vllm_conformance.core.digests import json_digest
+from vllm_conformance.core.digests import files_digest, json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.core.traits import Trait
-from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.child import configs, shrinking, tasks, tokenizing, weights
+from vllm_conformance.models import schemes
+from vllm_conformance.models.child import (
+    configs,
+    internlm2,
+    quantizing,
+    sentence_transformers,
+    tasks,
+    tokenizing,
+    vision,
+    weights,
+)
 from vllm_conformance.models.recipes import FAR_FROM, Recipe
 
+WEIGHTS = "model.safetensors"
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
 ADAPTER_SCALING = 2
@@ -35,38 +44,64 @@ def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = Fa
     if recipe.shrink or "vocab_size" not in recipe.config:
         config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, vocabulary)
     configs.lengthen(config, length)
+    if _sees(config):
+        vision.number_tokens(config)
     far = length > FAR_FROM
-    makers = [Path(module.__file__ or "").read_text() for module in (configs, shrinking, tasks, tokenizing, weights)]
-    inputs = [
-        config.to_json_string(use_diff=False),
-        [seed, far, reads_text],
-        transformers.__version__,
-        Path(__file__).read_text(),
-        makers,
-    ]
+    makers = files_digest([*Path(__file__).parent.glob("*.py"), Path(schemes.__file__)])
+    stored = [recipe.model_type, recipe.quantization, recipe.pooling, recipe.routes_by_context, recipe.own_head]
+    inputs = [config.to_json_string(use_diff=False), [seed, far, reads_text], stored, transformers.__version__, makers]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
     if not folder.exists():
-        model = build(config, seed, far)
+        model = build(config, seed, far, recipe)
         with _publishing(folder) as staging:
-            save(model, staging)
-            if reads_text:
-                identity = f"{recipe.model_type}-{json_digest([recipe.config, seed])[:8]}"
-                tokenizing.text_tokenizer(config.get_text_config().vocab_size, identity).save_pretrained(staging)
+            model.save_pretrained(staging)
+            identity = f"{recipe.model_type}-{json_digest([recipe.config, seed])[:8]}"
+            _save_tokenizer(config, identity, reads_text, staging)
+            tasks.task_for(config).save_processor(config, staging)
+            if recipe.pooling in sentence_transformers.MODES:
+                sentence_transformers.write_pooling(staging, recipe.pooling, config.hidden_size)
+            if recipe.quantization or recipe.own_head or recipe.model_type == internlm2.MODEL_TYPE:
+                _store_as_published(recipe, config, seed, staging)
     return folder
 
 
-def model_class(config: Any) -> Any:
-    return getattr(transformers, tasks.task_for(config).auto_class)
-
-
-def build(config: Any, seed: int, far: bool = False) -> Any:
+def build(config: Any, seed: int, far: bool = False, recipe: Recipe | None = None) -> Any:
+    task = tasks.task_for(config, recipe.kinds, recipe.pooling) if recipe else tasks.task_for(config)
     torch.manual_seed(seed)
     try:
-        model = model_class(config).from_config(config, dtype=torch.float32)
+        model = getattr(transformers, task.auto_class).from_config(config, dtype=torch.float32)
     except Exception as error:
         raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
-    weights.randomise(model, seed, far)
+    weights.randomise(model, seed, far, bool(recipe and recipe.routes_by_context))
     return model
+
+
+def _sees(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def _save_tokenizer(config: Any, identity: str, reads_text: bool, folder: Path) -> None:
+    size = config.get_text_config().vocab_size
+    if _sees(config):
+        tokenizer = tokenizing.text_tokenizer(size - len(vision.design_of(config).tokens), identity)
+        vision.processor_for(config, tokenizer).save_pretrained(folder)
+    else:
+        tokenizer = tokenizing.text_tokenizer(size, identity) if reads_text else tokenizing.word_tokenizer(size)
+        tokenizer.save_pretrained(folder)
+
+
+def _store_as_published(recipe: Recipe, config: Any, seed: int, folder: Path) -> None:
+    """The forms that real checkpoints take, and that Transformers does not save."""
+    tensors, stated = load_file(folder / WEIGHTS), json.loads((folder / "config.json").read_text())
+    if recipe.own_head:
+        stated["tie_word_embeddings"] = True
+    if recipe.model_type == internlm2.MODEL_TYPE:
+        tensors, stated["architectures"] = internlm2.from_llama(tensors, config), [internlm2.ARCHITECTURE]
+    if recipe.quantization:
+        stated |= {"quantization_config": schemes.SCHEMES[recipe.quantization], "dtype": "bfloat16"}
+        tensors = quantizing.quantized(tensors, stated["quantization_config"], seed)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(stated, indent=2))
 
 
 @contextlib.contextmanager
@@ -79,12 +114,6 @@ def _publishing(folder: Path) -> Iterator[Path]:
         if not folder.exists():
             with contextlib.suppress(OSError):
                 staging.rename(folder)
-
-
-def save(model: Any, folder: Path) -> None:
-    model.save_pretrained(folder)
-    tokenizing.word_tokenizer(model.config.get_text_config().vocab_size).save_pretrained(folder)
-    tasks.task_for(model.config).save_processor(model.config, folder)
 
 
 def locate(selector: str) -> Path:
@@ -134,54 +163,14 @@ def refuse_remote_code(selector: str, error: Exception) -> None:
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
+        stated = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        if stated.get("model_type") == internlm2.MODEL_TYPE:
+            del stated["model_type"]
+            return transformers.LlamaConfig(**stated | {"auto_map": {}, "attention_bias": stated.get("bias", False)})
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         refuse_remote_code(str(folder), error)
         raise UsageError(f"model {folder}: Transformers cannot read its configuration: {error}") from error
-
-
-def describe(folder: Path, whole: Any) -> Checkpoint:
-    config = whole.get_text_config()
-    layer_types = tuple(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
-    heads = getattr(config, "num_attention_heads", None)
-    latent = getattr(config, "kv_lora_rank", None)
-    traits: dict[Trait, object] = {
-        "encoder-decoder": whole.is_encoder_decoder,
-        "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
-        "mla": latent,
-        "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
-        "gated-delta": getattr(config, "linear_num_value_heads", None),
-        "alibi": _has_alibi(config),
-    }
-    stops = [getattr(config, "eos_token_id", None)]
-    with contextlib.suppress(OSError):
-        stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
-    eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    rope = getattr(config, "rope_parameters", None) or {}
-    head_size = None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads
-    kv_heads = config.to_dict().get("num_key_value_heads") or heads or 0
-    cached = latent + config.qk_rope_head_dim if latent else 2 * kv_heads * head_size if head_size else 0
-    return Checkpoint(
-        path=str(folder),
-        vocabulary=config.vocab_size,
-        eos=tuple(sorted(eos)),
-        max_length=next(filter(None, (getattr(config, name, None) for name in configs.LENGTH_NAMES)), None),
-        head_size=head_size,
-        window=getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None),
-        layer_types=layer_types,
-        traits=frozenset(trait for trait, holds in traits.items() if holds),
-        task=tasks.task_for(whole).name,
-        rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
-        heads=heads or 0,
-        model_type=whole.model_type,
-        state_chunk=getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 1,
-        cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
-    )
-
-
-def _has_alibi(config: Any) -> bool:
-    switches = (getattr(owner, "alibi", False) for owner in (config, getattr(config, "attn_config", None)))
-    return config.model_type == "bloom" or any(switches) or getattr(config, "position_embedding_type", "") == "alibi"
 
 
 def write_adapter(model: Any, seed: int, folder: Path) -> None:

@@ -11,6 +11,7 @@ import transformers
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.catalogue import starting_point
+from vllm_conformance.models.child import internlm2
 from vllm_conformance.models.child.shrinking import parameters, shrunk
 from vllm_conformance.models.recipes import Recipe
 
@@ -61,12 +62,13 @@ def override(config: Any, overrides: Mapping[str, Any]) -> None:
 
 
 def build_config(recipe: Recipe) -> Any:
-    if recipe.model_type not in transformers.CONFIG_MAPPING:
+    model_type = "llama" if recipe.model_type == internlm2.MODEL_TYPE else recipe.model_type
+    if model_type not in transformers.CONFIG_MAPPING:
         raise UsageError(
             f"Transformers {transformers.__version__} has no model_type {recipe.model_type!r}; "
             "a recipe cannot use remote code"
         )
-    config_class = transformers.CONFIG_MAPPING[recipe.model_type]
+    config_class = transformers.CONFIG_MAPPING[model_type]
     known = parameters(config_class)
     given = copy.deepcopy(dict(recipe.config))
     unknown = sorted(given.keys() - known)
@@ -77,6 +79,10 @@ def build_config(recipe: Recipe) -> Any:
     try:
         if recipe.shrink:
             return shrunk(config_class(**given or starting_point(recipe.model_type)), DEFAULTS)
-        return config_class(**{key: value for key, value in DEFAULTS.items() if key in known} | given)
+        if "text_config" in known:
+            given["text_config"] = DEFAULTS | given.get("text_config", {})
+        return config_class(
+            **{key: value for key, value in DEFAULTS.items() if key in known} | given | dict(recipe.extra_config)
+        )
     except Exception as error:
         raise UsageError(f"Transformers refuses the {recipe.model_type} configuration: {error}") from error

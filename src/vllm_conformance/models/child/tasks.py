@@ -5,7 +5,7 @@ A check sends token prompts whatever the model. The task adds what else the mode
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,15 @@ class Task:
     name: str
     # The name of the Transformers class that loads the reference.
     auto_class: str
+    # vLLM's name for it, if it is served by the pooling runner.
+    pooling_task = ""
 
     def engine_prompt(self, tokens: Sequence[int]) -> dict[str, Any]:
-        raise NotImplementedError
+        return {"prompt_token_ids": list(tokens)}
 
     def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
         """In fp32, for a batch of `tokens`, each row of which starts with its prompt."""
-        raise NotImplementedError
+        return model(tokens, use_cache=False).logits.float()
 
     def save_processor(self, config: Any, folder: Path) -> None:
         """Write what a tiny checkpoint needs beside its tokenizer."""
@@ -36,14 +38,30 @@ class Generation(Task):
     name = "generation"
     auto_class = "AutoModelForCausalLM"
 
-    def engine_prompt(self, tokens: Sequence[int]) -> dict[str, Any]:
-        return {"prompt_token_ids": list(tokens)}
 
-    def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
-        return model(tokens, use_cache=False).logits.float()
+class GenerationFromImages(Task):
+    name = "generation from images"
+    auto_class = "AutoModelForImageTextToText"
 
 
-class Transcription(Generation):
+class Embedding(Task):
+    name = "embedding"
+    auto_class = "AutoModel"
+    pooling_task = "embed"
+
+
+class TokenEmbedding(Embedding):
+    name = "token embedding"
+    pooling_task = "token_embed"
+
+
+class Classification(Task):
+    name = "classification"
+    auto_class = "AutoModelForSequenceClassification"
+    pooling_task = "classify"
+
+
+class Transcription(Task):
     name = "transcription"
     auto_class = "AutoModelForSpeechSeq2Seq"
 
@@ -65,8 +83,15 @@ class Transcription(Generation):
         return transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=seconds)
 
 
-TASKS: dict[str, Task] = {task.name: task for task in (Generation(), Transcription())}
+TASKS: dict[str, Task] = {
+    kind.name: kind()
+    for kind in (Generation, GenerationFromImages, Transcription, Embedding, TokenEmbedding, Classification)
+}
 
 
-def task_for(config: Any) -> Task:
+def task_for(config: Any, kinds: Collection[str] = (), pooling: str = "") -> Task:
+    if pooling:
+        return TASKS[{"tokens": TokenEmbedding.name, "classify": Classification.name}.get(pooling, Embedding.name)]
+    if "vision" in kinds:
+        return TASKS[GenerationFromImages.name]
     return TASKS[Transcription.name if config.model_type == "whisper" else Generation.name]

@@ -15,9 +15,14 @@ import torch
 LOGIT_SPREAD = 2.0
 # Sharper attention lets single keys matter, such as the one at a window's edge.
 QUERY_GAIN = 2.0
-QUERY = re.compile(r"\.(q_proj|q_b_proj)\.weight$")
+QUERY = re.compile(r"\.(q_proj|q_b_proj|query)\.weight$")
 FAR_QUERY_GAIN = 6.0
 FAR_DECAY = -6.0
+# With Transformers' own decay, a gated-delta layer forgets its state within a token or two.
+SLOW_DECAY = -3.0
+CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+# Each holds a matrix for each expert, inputs first.
+INPUTS_FIRST = ("GptOssExperts", "Llama4TextExperts")
 ROUTER = re.compile(r"\.(gate|router|router\.layer|gate\.wg|router\.proj|router\.classifier)\.weight$")
 ROUTER_BIAS = re.compile(r"\.(gate\.bias|router\.bias|expert_bias|e_score_correction_bias)$")
 WRITES_RESIDUAL = re.compile(
@@ -32,11 +37,17 @@ def noise(seed: int, name: str, shape: Any) -> Any:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def randomise(model: Any, seed: int, far: bool = False) -> None:
-    embedding = model.get_input_embeddings().weight
-    head = model.get_output_embeddings().weight
+def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool = False) -> None:
+    embedding = _embedding(model)
+    head = getattr(model.get_output_embeddings(), "weight", None)
     transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
-    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d)}
+    kernels = {id(module.weight) for module in model.modules() if isinstance(module, CONVOLUTIONS)}
+    transposed |= {
+        id(weight)
+        for module in model.modules()
+        if type(module).__name__ in INPUTS_FIRST
+        for weight in module.parameters()
+    }
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     neutral = {name: weight.clone() for name, weight in model.named_parameters() if weight.ndim == 1}
     for name, weight in model.named_parameters():
@@ -45,8 +56,12 @@ def randomise(model: Any, seed: int, far: bool = False) -> None:
             weight.copy_(values * LOGIT_SPREAD / weight.shape[-1] ** 0.5)
         elif id(weight) in tables:
             weight.copy_(values)
+        elif name.endswith("_proj_bias"):
+            weight.copy_(values / 4)
         elif weight.ndim > 1:
-            fan_in = weight[0].numel() if id(weight) in kernels else weight.shape[0 if id(weight) in transposed else -1]
+            fan_in = (
+                weight[0].numel() if id(weight) in kernels else weight.shape[-2 if id(weight) in transposed else -1]
+            )
             weight.copy_(values * (QUERY_GAIN if QUERY.search(name) else 1) / fan_in**0.5)
         elif _is_final_norm(name):
             # Random signs stop a tied embedding from voting for itself. Some norms add 1 to the weight.
@@ -54,15 +69,32 @@ def randomise(model: Any, seed: int, far: bool = False) -> None:
         elif name.endswith("mamba.dt_bias"):
             # Large steps forget the state at once, and the gated norm then magnifies rounding.
             weight.copy_(values / 4 - 3)
+        elif name.endswith("linear_attn.A_log"):
+            weight.copy_(values / 4 + SLOW_DECAY)
         else:
             weight.add_(values / 4)
+    _temper_unscaled_attention(model)
     if far:
         _make_distant_tokens_matter(model, neutral)
     if embedding is head:
         _lift_tokens_over_biases(model)
-    _route_by_token(model, embedding, neutral, seed)
+    by_token = routers(model)
+    if routes_by_context and by_token:
+        _route_by_context(model, by_token.popitem()[0], seed)
+    _route_by_token(model, by_token, neutral, seed)
     for weight in model.parameters():
         weight.copy_(weight.bfloat16())  # So that every dtype serves the same model.
+
+
+def _embedding(model: Any) -> Any:
+    return getattr(model, "text_model", model).get_input_embeddings().weight
+
+
+def _temper_unscaled_attention(model: Any) -> None:
+    """Gemma 4 leaves the scaling of its scores to its query norm."""
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.mul_(QUERY_GAIN / len(module.q_norm.weight) ** 0.5)
 
 
 def _make_distant_tokens_matter(model: Any, neutral: dict[str, Any]) -> None:
@@ -104,7 +136,7 @@ def routing_width(model: Any) -> int:
 
 
 def routers(model: Any) -> dict[str, Any]:
-    hidden = model.get_input_embeddings().weight.shape[1]
+    hidden = _embedding(model).shape[1]
     return {
         name: weight
         for name, weight in model.named_parameters()
@@ -112,15 +144,22 @@ def routers(model: Any) -> dict[str, Any]:
     }
 
 
-def _route_by_token(model: Any, embedding: Any, neutral: dict[str, Any], seed: int) -> None:
+def _route_by_context(model: Any, router: str, seed: int) -> None:
+    """Only the last router may nearly tie, as a swap there reaches no other token. Its bias turns many choices."""
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias") and name.startswith(router.removesuffix("weight")):
+            bias.copy_((noise(seed, name, bias.shape) / 8).bfloat16())
+
+
+def _route_by_token(model: Any, by_token: dict[str, Any], neutral: dict[str, Any], seed: int) -> None:
     """Keep MoE routers far from a tie, where 16-bit rounding would swap an expert.
 
     Each token's embedding holds evenly spaced scores, in a random order, in dimensions that no layer writes.
     Each router reads those dimensions alone, in an order of its own.
     """
-    width = routing_width(model)
-    if not width:
+    if not by_token:
         return
+    width, embedding = routing_width(model), _embedding(model)
     vocabulary, hidden = embedding.shape
     order = noise(seed, "routing", (vocabulary, width)).argsort()
     embedding[:, :width] = torch.linspace(-1.5, 1.5, width)[order]
@@ -130,9 +169,9 @@ def _route_by_token(model: Any, embedding: Any, neutral: dict[str, Any], seed: i
             weight.narrow(axis, 0, width).zero_()
         elif weight.shape == (hidden,):
             weight[:width] = neutral[name][:width] - (1 if _is_final_norm(name) else 0)
-        elif ROUTER_BIAS.search(name):
+        elif ROUTER_BIAS.search(name) and f"{name.rpartition('.')[0]}.weight" not in routers(model).keys() - by_token:
             weight.zero_()
-    for name, weight in routers(model).items():
+    for name, weight in by_token.items():
         experts = weight.shape[0]
         weight.zero_()
         weight[torch.arange(experts), noise(seed, name, (experts,)).argsort()] = 2.0

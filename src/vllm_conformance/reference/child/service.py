@@ -4,35 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.pooling import PoolingRequest
+from vllm_conformance.core.traffic import Floats
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.child import checkpoints, configs, tokenizing, weights
-from vllm_conformance.models.child.tasks import TASKS, Generation
+from vllm_conformance.models.child import checkpoints, configs, describing, tokenizing, weights
+from vllm_conformance.models.child.tasks import TASKS, Transcription
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.service import Service
-from vllm_conformance.reference.child import rounding
+from vllm_conformance.reference.child import loading, pooling, rounding, seeing
 from vllm_conformance.reference.child.chunking import CHUNK, LONG_PROMPT, Chunker
+from vllm_conformance.reference.child.passes import Passes
 from vllm_conformance.reference.child.scorer import scorer_digest
 from vllm_conformance.reference.protocol import (
     Conditions,
+    DrawPicture,
+    Embed,
     Passage,
     Prepare,
     ReadVocabulary,
     ReferenceQuestion,
     Score,
     ScorePassages,
+    ScorePooling,
     Scores,
     Tokenize,
+    TokenizeWithImages,
     WriteAdapter,
     WriteDraft,
 )
@@ -43,6 +48,8 @@ BATCH_TOKENS = 2048
 BATCH_LOGITS = 2**25
 # Sequences are padded to a multiple of this; a causal model does not see the padding.
 LENGTH_STEP = 8
+# By row, the logits of its "output" and the logprobs of its "prompt".
+Parts = dict[tuple[int, str], Floats]
 
 
 class ReferenceService(Service):
@@ -54,6 +61,14 @@ class ReferenceService(Service):
                 return self.prepare(model, seed, trust_remote_code)
             case ScorePassages(passages, conditions):
                 return self.score(passages, conditions)
+            case ScorePooling(requests, dtype):
+                return self.score_pooling(requests, dtype)
+            case DrawPicture(seed, width, height):
+                return seeing.picture(self._processor(), seed, width, height)
+            case TokenizeWithImages(pngs, text):
+                return seeing.conversation(self._processor(), pngs, text)
+            case Embed(tokens):
+                return self._exact.get_input_embeddings()(torch.tensor(tokens)).numpy().tobytes()
             case ReadVocabulary():
                 return tokenizing.read_vocabulary(self._tokenizer(), self._checkpoint.vocabulary)
             case Tokenize(str() as text):
@@ -82,20 +97,13 @@ class ReferenceService(Service):
         config = checkpoints.read_config(folder, trust_remote_code)
         configs.override(config, model.overrides)
         checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
-        try:
-            self._exact = checkpoints.model_class(config).from_pretrained(
-                folder,
-                config=config,
-                dtype=torch.float32,
-                attn_implementation="eager",  # The only one that has every mechanism, soft caps among them.
-                experts_implementation="eager",
-                trust_remote_code=trust_remote_code,
-            )
-        except Exception as error:
-            checkpoints.refuse_remote_code(model.selector, error)
-            raise UsageError(f"model {model.selector}: the host reference cannot load it: {error}") from error
-        scorer = f"{scorer_digest(folder, self._exact)} {model.overrides}"
-        self._checkpoint = replace(checkpoints.describe(folder, config), scorer=scorer)
+        self._processor = cache(
+            lambda: transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        )
+        checkpoint = describing.describe(folder, config, model)
+        task = TASKS[checkpoint.task]
+        self._exact, self._inputs = loading.load(model.selector, folder, config, task, trust_remote_code)
+        self._checkpoint = replace(checkpoint, scorer=f"{scorer_digest(folder, self._exact)} {model.overrides}")
         return self._checkpoint
 
     def write_draft(self, folder: Path) -> None:
@@ -106,59 +114,51 @@ class ReferenceService(Service):
             (folder / file.name).write_bytes(file.read_bytes())
 
     def score(self, passages: Sequence[Passage], conditions: Conditions) -> list[Scores]:
-        dtype = conditions.dtype
-        share = FP32_NOISE_SHARE if dtype == "float32" else 1.0
-        models = (self._exact, self._in_dtype("bfloat16" if dtype == "float32" else dtype))
+        passes = self._passes(conditions.dtype)
         first_chunk = (self._checkpoint.rope_switch or 0) + 1 if conditions.long_rope else CHUNK
-        longest_whole = max(LONG_PROMPT, first_chunk) if self._checkpoint.task == Generation.name else math.inf
-        scores: dict[int, Scores] = {}
+        longest_whole = max(LONG_PROMPT, first_chunk) if self._checkpoint.task != Transcription.name else math.inf
+        scores: dict[tuple[int, str], Score] = {}
         for adapter_seed in {passage.adapter_seed for passage in passages}:
             alike = {row: passage for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed}
-            long = {row: passage for row, passage in alike.items() if len(passage.prompt) > longest_whole}
+            long = {row: each for row, each in alike.items() if len(each.prompt) > longest_whole and not each.pngs}
             short = [row for row in alike if row not in long]
             if long and not self._chunks_exactly:
                 Chunker(self._exact, self.beat, first_chunk).require_exact(next(iter(long.values())).prompt)
                 self._chunks_exactly = True
-            with self._merged(models, adapter_seed), rounding.keys_and_values(self._exact, conditions.rounding):
-                scores |= self._score_in_chunks(long, [Chunker(each, self.beat, first_chunk) for each in models], share)
-                scores |= self._score_whole(
-                    passages, self._batches(passages, short, conditions.long_rope), models, share
-                )
-        return [scores[row] for row in range(len(passages))]
+            merged = self._merged([passes.exact, passes.rounded], adapter_seed)
+            with merged, rounding.keys_and_values(self._exact, conditions.rounding):
+                scores |= passes.score(partial(self._in_chunks, long, first_chunk))
+                for batch, tokens in self._batches(passages, short, conditions.long_rope):
+                    scores |= passes.score(partial(self._whole, {row: passages[row] for row in batch}, tokens))
+        return [Scores(scores[row, "output"], scores.get((row, "prompt"))) for row in range(len(passages))]
 
-    def _score_whole(
-        self, passages: Sequence[Passage], batches: Iterator[tuple[list[int], Any]], models: Sequence[Any], share: float
-    ) -> dict[int, Scores]:
-        logits_of = TASKS[self._checkpoint.task].reference_logits
-        scores: dict[int, Scores] = {}
-        for batch, tokens in batches:
-            prompts = [passages[row].prompt for row in batch]
-            exact = logits_of(models[0], tokens, prompts)
-            with rounding.AccumulateInFp32():
-                rounded = logits_of(models[1], tokens, prompts)
-            rounded = torch.lerp(exact, rounded, share)
-            scores |= {row: _pick(passages[row], exact[at], rounded[at]) for at, row in enumerate(batch)}
+    def score_pooling(self, requests: Sequence[PoolingRequest], dtype: str) -> list[Score]:
+        def vectors(model: Any) -> dict[int, Floats]:
             self.beat()
-        return scores
+            vector = partial(pooling.vector, model, self._processor, self._checkpoint.pooling)
+            return dict(enumerate(map(vector, requests)))
 
-    def _score_in_chunks(
-        self, passages: dict[int, Passage], chunkers: list[Chunker], share: float
-    ) -> dict[int, Scores]:
-        def score(exact: Any, rounded: Any) -> Score:
-            return Score(exact, exact + np.float32(share) * (rounded - exact))
+        return list(self._passes(dtype).score(vectors).values())
 
-        exact = list(chunkers[0].score(passages))
-        with rounding.AccumulateInFp32():
-            pairs = zip(exact, chunkers[1].score(passages), strict=True)
-            return {
-                row: Scores(score(output, rounded_output), None if prompt is None else score(prompt, rounded_prompt))
-                for (row, output, prompt), (_, rounded_output, rounded_prompt) in pairs
-            }
+    def _whole(self, passages: Mapping[int, Passage], tokens: Any, model: Any) -> Parts:
+        first = next(iter(passages.values()))
+        if first.pngs:
+            logits = seeing.logits_with_images(model, self._processor(), tokens, len(first.prompt), first.pngs)
+        else:
+            prompts = [passage.prompt for passage in passages.values()]
+            logits = TASKS[self._checkpoint.task].reference_logits(model, tokens, prompts)
+        self.beat()
+        rows = zip(passages.items(), logits, strict=True)
+        return _parts((row, *_picked(passage, own)) for (row, passage), own in rows)
 
-    def _in_dtype(self, dtype: str) -> Any:
-        if dtype not in self._rounded:
-            self._rounded[dtype] = rounding.rounded_copy(self._exact, getattr(torch, dtype))
-        return self._rounded[dtype]
+    def _in_chunks(self, passages: Mapping[int, Passage], first_chunk: int, model: Any) -> Parts:
+        return _parts(Chunker(model, self.beat, first_chunk).score(passages))
+
+    def _passes(self, dtype: str) -> Passes:
+        share, narrow = (FP32_NOISE_SHARE, "bfloat16") if dtype == "float32" else (1.0, dtype)
+        if narrow not in self._rounded:
+            self._rounded[narrow] = rounding.rounded_copy(self._exact, getattr(torch, narrow))
+        return Passes(self._exact, self._rounded[narrow], share, "moe" in self._checkpoint.traits, self._inputs)
 
     @contextlib.contextmanager
     def _merged(self, models: Sequence[Any], adapter_seed: int | None) -> Iterator[None]:
@@ -182,6 +182,9 @@ class ReferenceService(Service):
     ) -> Iterator[tuple[list[int], Any]]:
         by_length: dict[int, list[int]] = {}
         for row in rows:
+            if passages[row].pngs:
+                yield [row], torch.tensor([passages[row].prompt + passages[row].output])
+                continue
             length = len(passages[row].prompt) + len(passages[row].output)
             by_length.setdefault(padded_length(length, self._checkpoint.rope_switch, long_rope), []).append(row)
         budget = min(BATCH_TOKENS, BATCH_LOGITS // self._exact.config.get_text_config().vocab_size)
@@ -203,13 +206,18 @@ def padded_length(length: int, rope_switch: int | None, long_rope: bool) -> int:
     return min(padded, rope_switch) if rope_switch and not long_rope else padded
 
 
-def _pick(passage: Passage, exact: Any, rounded: Any) -> Scores:
+def _picked(passage: Passage, logits: Any) -> tuple[Floats, Floats | None]:
     first = len(passage.prompt) - 1
-    output = Score(*(logits[first : first + len(passage.output)].numpy().copy() for logits in (exact, rounded)))
+    output = logits[first : first + len(passage.output)].numpy().copy()
     if passage.prompt_ids is None:
-        return Scores(output, None)
-    ids = torch.from_numpy(passage.prompt_ids).clamp_min(0)
-    return Scores(
-        output,
-        Score(*(logits[:first].log_softmax(-1).gather(-1, ids).numpy() for logits in (exact, rounded))),
-    )
+        return output, None
+    return output, logits[:first].log_softmax(-1).gather(-1, torch.from_numpy(passage.prompt_ids).clamp_min(0)).numpy()
+
+
+def _parts(rows: Iterable[tuple[int, Floats, Floats | None]]) -> Parts:
+    return {
+        (row, part): values
+        for row, output, prompt in rows
+        for part, values in (("output", output), ("prompt", prompt))
+        if values is not None
+    }

@@ -1,0 +1,137 @@
+"""A model that embeds, classifies or ranks gives the vectors that the reference gives."""
+
+from dataclasses import replace
+
+from vllm_conformance.api import (
+    IMAGE_SIZES,
+    Images,
+    PoolingRequest,
+    Stage,
+    Unsupported,
+    assert_pooled_in_mode,
+    assert_vectors_match,
+    compiled_names,
+    for_models_that_are,
+    require,
+    requirement,
+    witness,
+)
+
+POOLS = for_models_that_are("pooling")
+# A classifier may give a single score, so each workload has this many requests.
+REQUESTS = 48
+
+
+def request(engine, workloads, length, **settings):
+    # Transformers takes a padding token for padding wherever it stands, and a real model's may be any token.
+    tokens = (token for token in workloads.tokens(2 * length + 8) if token != engine.checkpoint.padding)
+    return PoolingRequest(tuple(tokens)[: min(length, workloads.reach - 1)], **settings)
+
+
+def unequal(engine, workloads, **settings):
+    lengths = [1, 2, workloads.reach, *(workloads.between(3, 70) for _ in range(REQUESTS * workloads.scale - 3))]
+    return [request(engine, workloads, length, **settings) for length in workloads.random.permutation(lengths)]
+
+
+def assert_pooled_right(engine, reference, batches, **how):
+    runs = [engine.pool(batch, **how) for batch in batches]
+    assert_vectors_match([pair for run in runs for pair in reference.audit_vectors(run)])
+    return runs
+
+
+def skip_text_and_image(engine):
+    if engine.checkpoint.pooling == "text-and-image":
+        raise Unsupported("vLLM neither compiles nor caches a model that embeds both texts and images.")
+
+
+@requirement("alone", where=POOLS, inside=True)
+def test_alone(engine, reference, workloads):
+    """Each prompt's vector MUST match the fp32 reference within the dtype's own noise."""
+    assert_pooled_right(engine, reference, [[each] for each in unequal(engine, workloads)])
+
+
+@requirement("batch", where=POOLS, inside=True)
+def test_batch(engine, reference, workloads):
+    """In a batch of unequal lengths, each prompt MUST be pooled over its own tokens and no others."""
+    [run] = assert_pooled_right(engine, reference, [unequal(engine, workloads)])
+    witness("prompts shared their steps", len(run.steps) < len(run.results))
+
+
+@requirement("activation", where=POOLS, inside=True)
+def test_activation(engine, reference, workloads):
+    """A request that asks for a normalised vector or for probabilities MUST get them, and its neighbour MUST NOT."""
+    if engine.checkpoint.own_activation:
+        raise Unsupported("The checkpoint names an activation of its own, which the reference does not follow.")
+    plain = unequal(engine, workloads)
+    assert_pooled_right(engine, reference, [[each for one in plain for each in (one, replace(one, activated=True))]])
+
+
+@requirement("pairs", where=POOLS, inside=True)
+def test_pairs(engine, reference, workloads):
+    """A query and a document that are ranked together MUST each get their own segment's embedding."""
+    if not engine.checkpoint.has_segments:
+        raise Unsupported("The model has no segment embeddings.")
+    pairs = [
+        replace(each, second_segment=workloads.between(1, len(each.prompt))) for each in unequal(engine, workloads)
+    ]
+    assert_pooled_right(engine, reference, [[*pairs, request(engine, workloads, 9)]])
+
+
+@requirement("chunked", where=POOLS, inside=True)
+def test_chunked(engine, reference, workloads):
+    """A prompt that takes several prefill chunks MUST give the vector that it gives whole."""
+    skip_text_and_image(engine)
+    engine.require_enabled("chunked-prefill")
+    chunk = engine.facts.prefill_chunk
+    long = [request(engine, workloads, length) for length in (chunk + 1, chunk, 2 * chunk + 7)]
+    [run] = assert_pooled_right(engine, reference, [[*long, *unequal(engine, workloads)]])
+    witness("a prompt was split", len(run.results[0].request.prompt) > chunk)
+
+
+@requirement("cached", where=POOLS, inside=True)
+def test_cached(engine, reference, workloads):
+    """A prompt whose prefix was served before MUST give the vector that it gives cold."""
+    skip_text_and_image(engine)
+    engine.require_enabled("prefix-caching")
+    shared = request(engine, workloads, engine.facts.block_size + 1)
+    engine.pool([shared])
+    tails = [request(engine, workloads, workloads.between(1, 9)).prompt for _ in range(REQUESTS)]
+    requests = [shared, *(PoolingRequest(shared.prompt + tail) for tail in tails)]
+    [run] = assert_pooled_right(engine, reference, [requests], keep_prefixes=True)
+    # A vector for each token needs each token computed, so there the cache must go unused.
+    hits = any(result.cached_tokens for result in run.results)
+    witness("a prefix came from the cache", hits or engine.checkpoint.pooling == "tokens")
+
+
+@requirement("images", where=POOLS, inside=True)
+def test_images(engine, reference, workloads, pictures):
+    """Texts and images that share a batch MUST each give the vector that they give alone."""
+    if engine.checkpoint.pooling != "text-and-image":
+        raise Unsupported("The model embeds no images.")
+    images = [PoolingRequest((), images=Images((pictures.new(size).png,), ())) for size in IMAGE_SIZES]
+    mixed = [each for image in images for each in (request(engine, workloads, 7), image)]
+    assert_pooled_right(engine, reference, [images[:1], mixed])
+
+
+@requirement("mode", where=POOLS, inside=True)
+def test_mode(engine, workloads):
+    """Every step MUST run in the requested mode."""
+    skip_text_and_image(engine)
+    batches = [
+        [request(engine, workloads, length) for _ in range(rows)] for rows, length in ((1, 5), (20, 9), (1, 250))
+    ]
+    assert_pooled_in_mode([engine.pool(batch, watch=True) for batch in batches], engine.mode)
+
+
+@requirement("recompile", where=POOLS, inside=True, stage=Stage.UNTOUCHED_ENGINE)
+def test_recompile(engine, workloads):
+    """After warmup, new batch sizes and new lengths MUST compile nothing."""
+    skip_text_and_image(engine)
+    engine.require_warmup()
+    engine.untouched()
+    requests = unequal(engine, workloads)
+    for size in (1, 2, 3, 9, len(requests)):
+        engine.pool([replace(each, activated=bool(size % 2)) for each in requests[-size:]])
+    compiled = engine.compilations()
+    require(not compiled, f"Pooling compiled: {compiled_names(compiled)}.", *map(str, compiled[:8]))
+    witness("each probe sees a compilation forced on it", not engine.blind_probes())

@@ -1,0 +1,48 @@
+"""Loads a checkpoint in float32, in whatever form it is stored."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.child import checkpoints, internlm2
+from vllm_conformance.models.child.tasks import Task
+from vllm_conformance.reference.child import dequantizing
+from vllm_conformance.reference.child.activations import InputRounding, input_roundings
+
+PLAIN = {
+    "dtype": torch.float32,
+    # The only one that has every mechanism, soft caps among them.
+    "attn_implementation": "eager",
+    "experts_implementation": "eager",
+}
+
+
+def load(
+    selector: str, folder: Path, config: Any, task: Task, trust_remote_code: bool
+) -> tuple[Any, dict[object, InputRounding]]:
+    """The model, and how its quantised layers round their inputs."""
+    auto_class, scheme = getattr(transformers, task.auto_class), vars(config).pop("quantization_config", None)
+    is_internlm2 = internlm2.ARCHITECTURE in (config.architectures or ())
+    if scheme:
+        dequantizing.require_followed(scheme)
+    try:
+        if not (scheme or is_internlm2):
+            return auto_class.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code, **PLAIN), {}
+        stored = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+        tensors = dequantizing.dequantized(stored, scheme) if scheme else stored
+        tensors = internlm2.to_llama(tensors, config) if is_internlm2 else tensors
+        model, found = auto_class._model_mapping[type(config)].from_pretrained(
+            None, config=config, state_dict=tensors, output_loading_info=True, **PLAIN
+        )
+        if found["missing_keys"]:
+            raise ValueError(f"its safetensors files hold no {min(found['missing_keys'])}")
+        return model, input_roundings(scheme, dequantizing.quantized_modules(stored)) if scheme else {}
+    except Exception as error:
+        checkpoints.refuse_remote_code(selector, error)
+        raise UsageError(f"model {selector}: the host reference cannot load it: {error}") from error

@@ -1,0 +1,49 @@
+"""Runs one computation exactly, as the cell's dtype would, and across its routers' near ties."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vllm_conformance.core.traffic import Floats
+from vllm_conformance.reference.child.activations import InputRounding, RoundInputs
+from vllm_conformance.reference.child.rounding import AccumulateInFp32
+from vllm_conformance.reference.child.routing import Routing
+from vllm_conformance.reference.protocol import Score
+
+
+@dataclass(frozen=True)
+class Passes:
+    exact: Any
+    rounded: Any
+    # How much of the rounded model's error the cell's dtype has.
+    share: float
+    has_routers: bool
+    inputs: Mapping[object, InputRounding]
+
+    def score(self, compute: Callable[[Any], Mapping[Any, Floats]]) -> dict[Any, Score]:
+        """`compute` takes a model, and must ask it the same each time."""
+        routing = Routing(self.share)
+
+        def run(model: Any, modes: Iterable[Any], at_routers: Any) -> Mapping[Any, Floats]:
+            with ExitStack() as stack:
+                # The last mode is the first to see a call.
+                for mode in modes:
+                    stack.enter_context(mode)
+                if self.has_routers:
+                    stack.enter_context(at_routers)
+                if self.inputs:
+                    stack.enter_context(RoundInputs(model, self.inputs))
+                return compute(model)
+
+        exact = run(self.exact, [], routing.exact())
+        rounded = run(self.rounded, [AccumulateInFp32()], routing.rounded())
+        swapped = run(self.exact, [], routing.swapped()) if routing.nearly_ties else {}
+        return {
+            key: Score(values, values + np.float32(self.share) * (rounded[key] - values), swapped.get(key))
+            for key, values in exact.items()
+        }
