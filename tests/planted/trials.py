@@ -57,6 +57,7 @@ def trial(planted, model, mode, requirements, plugins=(), options=()):
         tempfile.TemporaryDirectory() as report,
         mock.patch.dict(os.environ, PLANTED_FAULT=planted),
         mock.patch.dict(CPU.limits.lacks),
+        mock.patch.dict(CPU.limits.quantizations_lacked, clear=True),
         mock.patch.object(pytest, "main", partial(pytest.main, plugins=list(plugins))),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):

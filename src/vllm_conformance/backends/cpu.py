@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from vllm_conformance.backends.common import DYNAMO, INDUCTOR, RAN_INDUCTOR, TRITON, UNCOMPILED
 from vllm_conformance.backends.declaration import Backend, Limits, Mode
 from vllm_conformance.core.cpu import cpu_flags
+
+
+def _quantizations_lacked(flags: Collection[str]) -> dict[str, str]:
+    """vLLM accepts these on any x86 processor, and then calls an operator that was not built for it."""
+    lacked = {}
+    if "avx2" in flags and "avx512f" not in flags:
+        lacked = dict.fromkeys(("pack-quantized", "gptq", "awq"), "vLLM's 4-bit CPU kernel needs AVX-512")
+    return lacked if "amx_tile" in flags else lacked | {"fp8": "vLLM's CPU kernels for it need AMX"}
+
 
 CPU = Backend(
     name="cpu",
@@ -23,10 +34,13 @@ CPU = Backend(
     limits=Limits(
         head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576),
         lacks={} if "avx512f" in cpu_flags() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
+        quantizations_lacked=_quantizations_lacked(cpu_flags()),
     ),
     env={
         # Ranks and workers share the host's cores, so none may claim some for itself.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # With AMX, vLLM would also round the inputs of 4-bit layers to 8 bits, which their schemes do not.
+        "VLLM_CPU_INT4_W4A8": "0",
         "VC_REUSE_GRAPHS": "1",
     },
     device_type="cpu",

@@ -166,7 +166,7 @@ class Limits:
     prompt_padding: int = 1
     # Its warmup uses positions as token ids, so a tiny model's vocabulary must reach as far as they do.
     warmup_counts_tokens_up: bool = False
-    # Each `quant_method` that it does not serve, with the reason.
+    # Each `quant_method` or compressed-tensors `format` that it does not serve, with the reason.
     quantizations_lacked: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ NO_SUCH_ARCHITECTURE = re.compile(
 NO_KERNEL = re.compile(
     r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
     r"|(?:The quantization method \S+|Quantization scheme) is not supported for the current GPU"
-    r"|No [\w ]+ MoE backend supports"
+    r"|No [\w ]+ MoE backend supports|GPTQ group activation ordering \S+ is no longer supported"
 )
 # A model's code turns a setting down with one of these. Any other exception is an accident.
 REFUSAL = re.compile(r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n  .*)*", re.MULTILINE)

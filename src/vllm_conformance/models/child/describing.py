@@ -40,6 +40,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
     with contextlib.suppress(OSError):
         stops.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
     eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
+    scheme = getattr(whole, "quantization_config", None) or {}
     rope = getattr(config, "rope_parameters", None) or {}
     head_size = None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads
     kv_heads = config.to_dict().get("num_key_value_heads") or heads or 0
@@ -59,7 +60,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
         model_type=whole.model_type,
         state_chunk=getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 1,
         cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
-        quantization=(getattr(whole, "quantization_config", None) or {}).get("quant_method", ""),
+        quantization=scheme.get("format" if "config_groups" in scheme else "quant_method", ""),
         pooling=pooling,
         bidirectional=bool(pooling) and _is_bidirectional(whole),
         padding=getattr(config, "pad_token_id", None),

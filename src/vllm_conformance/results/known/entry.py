@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -72,6 +73,9 @@ class KnownFailure:
         # A dev build counts as the release it leads to, unless the range itself tells them apart.
         release = version.public if self.vllm.prereleases else version.base_version
         return self.vllm.contains(release, prereleases=True)
+
+    def applies_on(self, cpu_flags: Container[str]) -> bool:
+        return all((flag.lstrip("!") in cpu_flags) != flag.startswith("!") for flag in (self.cpu_flag or "").split())
 
     def expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires

@@ -34,7 +34,7 @@ class KnownFailures:
 
     def on_cpu(self, flags: Collection[str]) -> KnownFailures:
         """Without the entries for an instruction set that the host lacks. One CPU name covers many of those."""
-        return KnownFailures(entry for entry in self.entries if entry.cpu_flag is None or entry.cpu_flag in flags)
+        return KnownFailures(entry for entry in self.entries if entry.applies_on(flags))
 
     def judge(self, case_id: str, status: str, message: str, vllm_version: str, device: str, today: date) -> Judgement:
         if status in ("error", "unsupported"):
