@@ -22,6 +22,15 @@ POOLS = for_models_that_are("pooling")
 REQUESTS = 48
 
 
+def pooled_by(*poolings):
+    """A recipe says how it pools. Of a real checkpoint, that is known only once it has been read."""
+    return lambda scope: POOLS(scope) and (not scope.model.recipe or scope.model.recipe.pooling in poolings)
+
+
+OF_TEXT = pooled_by("cls", "mean", "last", "tokens", "classify")
+IN_PARTS = pooled_by("last", "tokens", "classify")
+
+
 def request(engine, workloads, length, **settings):
     # Transformers takes a padding token for padding wherever it stands, and a real model's may be any token.
     tokens = (token for token in workloads.tokens(2 * length + 8) if token != engine.checkpoint.padding)
@@ -66,18 +75,18 @@ def test_activation(engine, reference, workloads):
     assert_pooled_right(engine, reference, [[each for one in plain for each in (one, replace(one, activated=True))]])
 
 
-@requirement("pairs", where=POOLS, inside=True)
+@requirement("pairs", where=pooled_by("classify"), inside=True)
 def test_pairs(engine, reference, workloads):
     """A query and a document that are ranked together MUST each get their own segment's embedding."""
-    if not engine.checkpoint.has_segments:
-        raise Unsupported("The model has no segment embeddings.")
+    if not (engine.checkpoint.has_segments and engine.checkpoint.pooling == "classify"):
+        raise Unsupported("The model is no classifier with segment embeddings.")
     pairs = [
         replace(each, second_segment=workloads.between(1, len(each.prompt))) for each in unequal(engine, workloads)
     ]
     assert_pooled_right(engine, reference, [[*pairs, request(engine, workloads, 9)]])
 
 
-@requirement("chunked", where=POOLS, inside=True)
+@requirement("chunked", where=IN_PARTS, inside=True)
 def test_chunked(engine, reference, workloads):
     """A prompt that takes several prefill chunks MUST give the vector that it gives whole."""
     skip_text_and_image(engine)
@@ -88,7 +97,7 @@ def test_chunked(engine, reference, workloads):
     witness("a prompt was split", len(run.results[0].request.prompt) > chunk)
 
 
-@requirement("cached", where=POOLS, inside=True)
+@requirement("cached", where=IN_PARTS, inside=True)
 def test_cached(engine, reference, workloads):
     """A prompt whose prefix was served before MUST give the vector that it gives cold."""
     skip_text_and_image(engine)
@@ -103,7 +112,7 @@ def test_cached(engine, reference, workloads):
     witness("a prefix came from the cache", hits or engine.checkpoint.pooling == "tokens")
 
 
-@requirement("images", where=POOLS, inside=True)
+@requirement("images", where=pooled_by("text-and-image"), inside=True)
 def test_images(engine, reference, workloads, pictures):
     """Texts and images that share a batch MUST each give the vector that they give alone."""
     if engine.checkpoint.pooling != "text-and-image":
@@ -113,7 +122,7 @@ def test_images(engine, reference, workloads, pictures):
     assert_pooled_right(engine, reference, [images[:1], mixed])
 
 
-@requirement("mode", where=POOLS, inside=True)
+@requirement("mode", where=OF_TEXT, inside=True)
 def test_mode(engine, workloads):
     """Every step MUST run in the requested mode."""
     skip_text_and_image(engine)
@@ -123,7 +132,7 @@ def test_mode(engine, workloads):
     assert_pooled_in_mode([engine.pool(batch, watch=True) for batch in batches], engine.mode)
 
 
-@requirement("recompile", where=POOLS, inside=True, stage=Stage.UNTOUCHED_ENGINE)
+@requirement("recompile", where=OF_TEXT, inside=True, stage=Stage.UNTOUCHED_ENGINE)
 def test_recompile(engine, workloads):
     """After warmup, new batch sizes and new lengths MUST compile nothing."""
     skip_text_and_image(engine)

@@ -27,8 +27,9 @@ class Checkpoint:
     model_type: str = ""
     # How many tokens a recurrent layer takes at a time, if the configuration says.
     state_chunk: int = 1
-    # Its `quant_method` or compressed-tensors `format`, and how it turns hidden states into a result. Each is empty where it has none.
+    # Its `quant_method` or its compressed-tensors `format`, if it is quantised.
     quantization: str = ""
+    # One of POOLINGS, if it gives vectors.
     pooling: str = ""
     # Each token attends to later ones too, so a prompt can be neither split nor cached.
     bidirectional: bool = False
