@@ -18,6 +18,8 @@ from vllm_conformance.api import (
 )
 
 SEES = for_models_that_are("vision")
+IMAGE_SERVER = Setup("image-server", served=True)
+RACES = 20
 
 
 def served_right(engine, reference, requests, **how):
@@ -95,13 +97,26 @@ def test_encoder_cache(engine, reference, pictures):
     served_right(engine, reference, requests)
 
 
-@requirement("server", where=SEES, setup=Setup("image-server", served=True))
-def test_server(server, reference, pictures):
-    """Images that are sent to the chat route as data URLs MUST give the same, whole and streamed."""
-    a, b, c = (pictures.new(size) for size in IMAGE_SIZES[:3])
-    calls = [pictures.call(*shown, stream=stream) for shown in ([a], [b, c], [c, a, b]) for stream in (False, True)]
-    completions = [done for row, reply in enumerate(server.send(calls)) for done in completions_of(reply, row)]
+def assert_answered_right(server, reference, batches):
+    replies = [reply for calls in batches for reply in server.send(calls)]
+    completions = [done for row, reply in enumerate(replies) for done in completions_of(reply, row)]
     assert_served_right(reference.audit(Run(tuple(completions), ())))
+
+
+@requirement("server", where=SEES, setup=IMAGE_SERVER)
+def test_server(server, reference, pictures):
+    """Images that are sent to the chat route as data URLs MUST give the same: whole, streamed, and sent again."""
+    shown = [[pictures.new(size) for size in IMAGE_SIZES[count : 2 * count]] for count in (1, 2, 3)]
+    batches = [[pictures.call(*each, stream=stream) for each in shown] for stream in (False, True)]
+    assert_answered_right(server, reference, batches)
+
+
+@requirement("server-race", where=lambda scope: SEES(scope) and scope.profile == "release", setup=IMAGE_SERVER)
+def test_server_race(server, reference, pictures):
+    """Requests that bring the same new images at the same moment MUST all be answered right."""
+    rounds = ([pictures.new(size) for size in IMAGE_SIZES[:3]] for _ in range(RACES))
+    batches = [[pictures.call(*shown[start:]) for start in (0, 1, 2) * 2] for shown in rounds]
+    assert_answered_right(server, reference, batches)
 
 
 def takes_text(scope):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ from vllm_conformance.models.child import (
 from vllm_conformance.models.recipes import FAR_FROM, Recipe
 
 WEIGHTS = "model.safetensors"
+TOWER = "vision_tower.vision_model."
 ADAPTER_RANK = 8
 # Not 1, so that an engine that drops the scaling shows.
 ADAPTER_SCALING = 2
@@ -60,7 +62,7 @@ def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = Fa
             tasks.task_for(config).save_processor(config, staging)
             if recipe.pooling in sentence_transformers.MODES:
                 sentence_transformers.write_pooling(staging, recipe.pooling, config.hidden_size)
-            if recipe.quantization or recipe.own_head or recipe.model_type == internlm2.MODEL_TYPE:
+            if recipe.quantization or recipe.own_head or recipe.model_type in (internlm2.MODEL_TYPE, "llava"):
                 _store_as_published(recipe, config, seed, staging)
     return folder
 
@@ -97,6 +99,8 @@ def _store_as_published(recipe: Recipe, config: Any, seed: int, folder: Path) ->
         stated["tie_word_embeddings"] = True
     if recipe.model_type == internlm2.MODEL_TYPE:
         tensors, stated["architectures"] = internlm2.from_llama(tensors, config), [internlm2.ARCHITECTURE]
+    if recipe.model_type == "llava":
+        tensors = {re.sub(r"^vision_tower\.(?!vision_model)", TOWER, name): each for name, each in tensors.items()}
     if recipe.quantization:
         stated |= {"quantization_config": schemes.SCHEMES[recipe.quantization], "dtype": "bfloat16"}
         tensors = quantizing.quantized(tensors, stated["quantization_config"], seed)
