@@ -58,7 +58,7 @@ def find_model(selector: str) -> Model:
     if "/" in selector or path.suffix.lower() in (".toml", ".json"):
         raise UsageError(f"model {selector!r}: there is no such file or folder")
     raise UsageError(
-        f"unknown model {selector!r}; valid: {', '.join(built_in)}; or give a checkpoint's folder, "
+        f"unknown model {selector!r}; valid: {', '.join(name for name in built_in if '.' not in name)}; or give a checkpoint's folder, "
         f"a hub id (OWNER/NAME), a recipe file, a config.json or {SHRUNK}MODEL_TYPE"
     )
 

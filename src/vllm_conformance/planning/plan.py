@@ -192,7 +192,8 @@ def _suits_its_purpose(selection: Selection, scope: Scope, requirement: Requirem
     any_mode = bool(selection.modes) or selection.profile == "release"
     if model.moves_settings:
         first_mode = mode.name == (backend.baseline or backend.default_mode)
-        return requirement.id in OF_MOVED_SETTINGS and (first_mode or bool(selection.modes))
+        wanted = model.name.endswith(".moved") or selection.profile == "release" or model in selection.models
+        return wanted and requirement.id in OF_MOVED_SETTINGS and (first_mode or bool(selection.modes))
     if requirement.family in model.meant_for:
         return True
     shared = any(requirement.family in FAMILIES_OF_KIND.get(kind, ()) for kind in model.kinds)
