@@ -6,7 +6,7 @@ import pytest
 from running import ROOT, environment, execute, run_pytest
 
 from vllm_conformance.cli import main
-from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, FOCUSED_FAMILIES, CaseId
+from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
 from vllm_conformance.models.catalogue import built_in_models
 
 CPU_MODES = {"eager", "compile", "stock", "regional"}
@@ -31,8 +31,19 @@ def test_standard_has_every_model_and_the_features_on_llama(listed):
     assert len(set(cases)) == len(cases)
     for name, model in built_in_models().items():
         own = [case for case in cases if case.model == name]
+        if model.moves_settings:
+            assert {(case.mode, case.family) for case in own} == ({("eager", "parity")} if ".moved" in name else set())
+            continue
+        if model.kinds:
+            assert {case.mode for case in own if case.family in model.meant_for} == {"eager", "compile"}
+            continue
         assert {case.mode for case in own} == (CPU_MODES if model.core else CPU_MODES - {"stock"})
-        assert {case.family for case in own} == set(FAMILIES if name == "llama" else (*CORE_FAMILIES, *model.meant_for))
+        assert {case.family for case in own} == {
+            *CORE_FAMILIES,
+            *model.meant_for,
+            *FEATURE_FAMILIES * (name == "llama"),
+        }
+    assert {case.family for case in cases} == set(FAMILIES)
     assert {case.mode for case in cases if case.family == "dispatch"} == {"regional"}
     assert sum(model.core for model in built_in_models().values()) == 8
 
@@ -55,7 +66,11 @@ def test_a_focused_family_runs_on_the_models_that_it_is_meant_for_or_on_those_th
     meant_for = {"llama", "mistral", "deepseek_v2-yarn", "granitemoehybrid-uncached", "llama-yarn"}
     assert {case.model for case in listed("--backend=cpu", "--check=context")} == meant_for
     assert {case.model for case in listed("--backend=cpu", "--check=context", "--model=gemma2")} == {"gemma2"}
-    assert {case.family for case in listed("--backend=cpu", "--model=tiny:olmo2")} >= set(FOCUSED_FAMILIES)
+    assert {case.family for case in listed("--backend=cpu", "--model=tiny:olmo2")} >= {
+        "server",
+        "context",
+        "structured",
+    }
 
 
 def test_a_server_runs_in_the_default_mode_and_never_in_one_that_the_suite_patches(listed):
@@ -71,7 +86,9 @@ def test_the_profiles_cover_a_backends_variants(listed):
         return {case.model for case in listed("--backend=cuda", profile) if case.mode == "compile+triton-attn"}
 
     assert (models("--profile=smoke"), models("--profile=standard")) == (set(), {"llama"})
-    assert models("--profile=release") == set(built_in_models())
+    assert models("--profile=release") == {
+        name for name, model in built_in_models().items() if "." not in name and "pooling" not in model.kinds
+    }
 
 
 def test_list_covers_backends_that_are_absent(listed):

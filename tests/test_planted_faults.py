@@ -20,6 +20,7 @@ from logprobs_close import is_close
 from planted_faults import FAULTS
 from trials import bench, trial
 
+POOLING = ("bert-reranker", "clip")
 PLANTED_IN = "0.32.0"
 LOGPROBS_DIFFER = "The engine's logprobs differ from the reference"
 RULED_OUT = "The engine chose tokens that the request rules out"
@@ -54,6 +55,9 @@ QUICK = [
     ("rope-wraps-at-8192", "context.prompt", "fail", rf"{LOGPROBS_DIFFER}.*starts at token 819[23],"),
     ("schema-loses-maxLength", "structured.schema-strings", "fail", "An accepted schema was broken: maxLength"),
     ("mask-forbids-long-tokens", "structured.regex", "fail", RULED_OUT),
+    ("zero-points-of-next-group", "quantization.parity", "fail", LOGPROBS_DIFFER),
+    ("block-hash-ignores-images", "multimodal.prefix-cache", "fail", rf"{LOGPROBS_DIFFER}.*images=\[112x112\]"),
+    ("mean-counts-one-token-more", "pooling.alone", "fail", "vectors differ.*[12]-token prompt"),
     ("fp8-cache-ignored", "scheduling.fp8-kv-cache", "fail", "ignored it: fp8-kv-cache.*bytes_per_value=2"),
     ("tensor-parallelism-dropped", "parallel.sampling", "fail", "ignored it: tp2.*ranks=1"),
     ("speculation-dropped", "speculation.greedy-ngram", "fail", "ignored it: ngram.*speculation_method=None"),
@@ -215,7 +219,9 @@ def test_every_requirement_has_a_planted_fault_or_a_real_one():
     known = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml")))
     entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="")]
     patterns = [pattern for entry in entries for pattern in entry.patterns]
-    case_ids = suite("list", "--backend=cpu", "--model=llama").stdout.split()
+    case_ids = suite(
+        "list", "--backend=cpu", *(f"--model={name}" for name in ("llama", "llava", "awq", *POOLING))
+    ).stdout.split()
     # A requirement is left to a real fault only if vLLM fails it in every mode.
     passing = {
         case_id.rpartition("/")[2] for case_id in case_ids if not any(pattern.matches(case_id) for pattern in patterns)

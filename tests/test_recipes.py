@@ -10,7 +10,7 @@ import pytest
 
 from vllm_conformance.core.traffic import LOGPROBS
 from vllm_conformance.models.catalogue import built_in_models
-from vllm_conformance.oracle.assertions import excess
+from vllm_conformance.oracle.assertions import POSITION_LIMIT, excess
 from vllm_conformance.oracle.audit import Errors, rms
 
 torch = pytest.importorskip("torch")
@@ -23,19 +23,21 @@ from vllm_conformance.models.child import (  # noqa: E402
     weights,
 )
 from vllm_conformance.reference.child import rounding  # noqa: E402
+from vllm_conformance.reference.child.routing import Routing  # noqa: E402
 
-RECIPES = {name: model.recipe for name, model in built_in_models().items()}
+RECIPES = {name: model.recipe for name, model in built_in_models().items() if not (model.kinds or model.moves_settings)}
 PROMPT = tuple(np.random.default_rng(0).integers(3, 511, 256).tolist())
 
 
-def built(config):
+def built(recipe):
+    config = configs.build_config(recipe)
     config._attn_implementation = config._experts_implementation = "eager"
-    return checkpoints.build(config, seed=0).eval()
+    return checkpoints.build(config, seed=0, recipe=recipe).eval()
 
 
 @functools.cache
 def model_of(name):
-    return built(configs.build_config(RECIPES[name]))
+    return built(RECIPES[name])
 
 
 def logits_of(model, tokens, prompts):
@@ -50,9 +52,11 @@ def logprobs(model, tokens=PROMPT):
 @functools.cache
 def exact_and_rounded(name):
     in_bf16 = rounding.rounded_copy(model_of(name), torch.bfloat16)
-    with rounding.AccumulateInFp32():
-        rounded = logprobs(in_bf16)
-    return logprobs(model_of(name)), rounded
+    routing = Routing(share=1)
+    with routing.exact():
+        exact = logprobs(model_of(name))
+    with rounding.AccumulateInFp32(), routing.rounded():
+        return exact, logprobs(in_bf16)
 
 
 def beyond_bound(name, served):
@@ -79,7 +83,7 @@ def test_each_recipe_names_its_mechanism_and_a_parameter():
 @pytest.mark.parametrize(("name", "key"), [(name, key) for name in RECIPES for key in RECIPES[name].sensitive_to])
 def test_another_value_moves_the_logprobs_past_the_bound(name, key):
     recipe = RECIPES[name]
-    changed = built(configs.build_config(with_value(recipe, key, recipe.sensitive_to[key])))
+    changed = built(with_value(recipe, key, recipe.sensitive_to[key]))
     changed.load_state_dict(model_of(name).state_dict())
     assert beyond_bound(name, logprobs(changed))
 
@@ -98,6 +102,8 @@ def test_routers_are_far_from_ties(name):
     routers = weights.routers(model)
     expert_layers = [path for path, _ in model.named_modules() if path.endswith("experts") and "shared" not in path]
     assert len(routers) == len(expert_layers)
+    if RECIPES[name].routes_by_context:
+        routers.popitem()
     scores = []
     hooks = [
         model.get_submodule(path.removesuffix(".weight")).register_forward_pre_hook(
@@ -113,6 +119,34 @@ def test_routers_are_far_from_ties(name):
     for each in scores:
         closest = each.sort().values.diff().min(-1).values
         assert (closest / each.abs().max(-1).values).min() > 16 * torch.finfo(torch.bfloat16).eps
+
+
+def states_in(cache):
+    """Each tensor that the cache keeps between steps, by layer and kind."""
+    for index, layer in enumerate(getattr(cache, "self_attention_cache", cache).layers):
+        for kind in ("keys", "values", "conv_states", "recurrent_states"):
+            state = getattr(layer, kind, None)
+            for tensor in state.values() if isinstance(state, dict) else [state]:
+                if torch.is_tensor(tensor) and tensor.numel():
+                    yield f"layer {index} {kind}", tensor
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "whisper"])
+@torch.no_grad()
+def test_each_state_that_is_left_from_another_request_moves_a_decode_past_the_bound(name):
+    model, (exact, rounded) = model_of(name), exact_and_rounded(name)
+    own, other = (model(torch.tensor([part]), use_cache=True).past_key_values for part in (PROMPT[:24], PROMPT[-24:]))
+    top = exact.topk(LOGPROBS).indices
+    limit, unseen = POSITION_LIMIT * rms((rounded - exact).gather(-1, top).numpy()).max(), []
+    assert list(states_in(own))
+    for at, (state, stale) in enumerate(states_in(other)):
+        cache = copy.deepcopy(own)
+        list(states_in(cache))[at][1].copy_(stale)
+        steps = (model(torch.tensor([[PROMPT[step]]]), past_key_values=cache, use_cache=True) for step in range(24, 30))
+        errors = (each.logits[0, 0].log_softmax(-1) - exact[step] for step, each in enumerate(steps, start=24))
+        if not any(rms(error[top[step]].numpy()) > limit for step, error in enumerate(errors, start=24)):
+            unseen.append(state)
+    assert unseen == []
 
 
 def test_whisper_hears_its_audio():
