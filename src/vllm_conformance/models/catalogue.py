@@ -57,8 +57,9 @@ def find_model(selector: str) -> Model:
         return replace(hub_model(selector), kinds=kinds_of(selector))
     if "/" in selector or path.suffix.lower() in (".toml", ".json"):
         raise UsageError(f"model {selector!r}: there is no such file or folder")
+    recipes = ", ".join(name for name, model in built_in.items() if not model.moves_settings)
     raise UsageError(
-        f"unknown model {selector!r}; valid: {', '.join(name for name in built_in if '.' not in name)}; or give a checkpoint's folder, "
+        f"unknown model {selector!r}; valid: {recipes}; or give a checkpoint's folder, "
         f"a hub id (OWNER/NAME), a recipe file, a config.json or {SHRUNK}MODEL_TYPE"
     )
 
