@@ -13,6 +13,8 @@ REAL_SIZES = "vLLM's kernels exist for the published sizes only"
 EXCUSED = {
     **dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], REAL_SIZES),
     **dict.fromkeys(["linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"], REAL_SIZES),
+    "alibi": "Transformers' eager Falcon adds it twice, so the reference would be the wrong one",
+    "mamba_n_groups": "Transformers' Granite norms over all groups, where Mamba-2 and vLLM norm each",
     "use_bidirectional_attention": "it makes an encoder of the model",
 }
 # InternLM2 borrows Llama's class, and has no such keys. No stack that the suite has run on serves Jamba.
