@@ -17,7 +17,7 @@ def penalties_recompile():
     @before(f"{RUNNER}._run_sampling")
     def _(runner, *args):
         if not runner.input_batch.no_penalties:
-            longest = max(len(request.output_token_ids) for request in runner.requests.values())
+            longest = max(request.num_computed_tokens for request in runner.requests.values())
             count(torch.zeros(32 * (1 + longest // 32), device="hpu"))
 
 

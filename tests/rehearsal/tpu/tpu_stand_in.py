@@ -24,6 +24,8 @@ def platform():
 
 def install():
     os.environ.update(SETTINGS)
+    # An array on JAX's CPU backend may share the host's buffer, which the runner refills for the next step.
+    os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "0"
     stand_in.stay_on_loopback()
     stand_in.hide_cpu_kernels()
     stand_in.announce("JAX's CPU backend, and plain JAX for the attention and expert kernels, in place of a TPU")
