@@ -169,3 +169,9 @@ def test_checks_import_only_the_api_and_name_no_backend():
 def test_the_requirements_page_has_not_drifted():
     generated = execute(sys.executable, "-m", "vllm_conformance.specification").stdout
     assert (ROOT / "docs" / "requirements.md").read_text() == generated, "regenerate it: see the page's head"
+
+
+def test_a_report_folder_outside_the_checkout_changes_nothing_that_is_collected(listed, tmp_path):
+    result = run_pytest("--collect-only", "-q", "--vc-profile=smoke", "-m", "hpu", "--vc-report", tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("::") == len(listed("--backend=hpu", "--profile=smoke"))

@@ -46,6 +46,14 @@ def triton(request, monkeypatch):
     sys.modules.pop(KERNEL_MODULE, None)
 
 
+def worker(enforce_eager=False):
+    return SimpleNamespace(vllm_config=SimpleNamespace(model_config=SimpleNamespace(enforce_eager=enforce_eager)))
+
+
+def test_it_is_off_where_vllm_itself_forces_eager_and_so_skips_warmup(triton):
+    assert (TritonJit(worker()).applies(), TritonJit(worker(enforce_eager=True)).applies()) == (True, False)
+
+
 def penalties(block):
     pass
 
@@ -53,7 +61,7 @@ def penalties(block):
 def test_each_new_specialisation_is_reported_once(triton):
     kernel = triton.jit(penalties)[(1,)]
     kernel(block=16)
-    probe = TritonJit(None)
+    probe = TritonJit(worker())
 
     for block in (16, 32, 32):
         kernel(block=block)
@@ -65,7 +73,7 @@ def test_each_new_specialisation_is_reported_once(triton):
 def test_an_earlier_hook_hears_the_engines_kernels_but_not_the_probes(triton):
     heard = []
     setattr(*triton.slot, lambda **event: heard.append(event["fn"].name))
-    probe = TritonJit(None)
+    probe = TritonJit(worker())
 
     probe.provoke()
     triton.jit(penalties)[(1,)](block=16)
@@ -74,7 +82,7 @@ def test_an_earlier_hook_hears_the_engines_kernels_but_not_the_probes(triton):
 
 
 def test_it_sees_its_own_kernel_every_time(triton):
-    probe = TritonJit(None)
+    probe = TritonJit(worker())
     for _ in range(2):
         probe.provoke()
         assert [found.function for found in probe.compilations()] == ["conformance_canary"]
@@ -82,12 +90,12 @@ def test_it_sees_its_own_kernel_every_time(triton):
 
 
 def test_watching_does_not_break_a_kernel_whose_constants_are_not_json(triton):
-    probe = TritonJit(None)
+    probe = TritonJit(worker())
     triton.jit(penalties)[(1,)](block=object())
     assert len(probe.compilations()) == 1
 
 
 def test_it_leaves_triton_alone_where_vllm_has_disabled_it(triton, monkeypatch):
     install_vllm(monkeypatch, "cpu", has_triton=False)
-    assert not TritonJit(None).applies()
+    assert not TritonJit(worker()).applies()
     assert getattr(*triton.slot) is None

@@ -42,3 +42,9 @@ def swap_mended():
         original(batch, one, other)
         if mask is not None:
             mask[other] = first
+
+
+@harness_plant("gaudi-whole-model-mended")
+def whole_model_mended():
+    """The runner finds the model inside its wrapper. The plugin's own class test fails once the whole is compiled."""
+    around(f"{RUNNER}.get_model")(lambda original, runner: runner.model.model)
