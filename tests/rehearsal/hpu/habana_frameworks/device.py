@@ -26,11 +26,13 @@ def load():
         _ATEN.impl(kernel.__name__, kernel, "HPU")
     for product in (torch.mm, torch.bmm):
         _ATEN.impl(product.__name__, partial(_in_fp32, product), "HPU")
+        _ATEN.impl(f"{product.__name__}.out", partial(_in_fp32, product), "HPU")
 
 
-def _in_fp32(product, left, right):
+def _in_fp32(product, left, right, out=None):
     """As the card accumulates. It is also many times quicker on a host without 16-bit arithmetic."""
-    return product(left.cpu().float(), right.cpu().float()).to(left.dtype).to(left.device)
+    exact = product(left.cpu().float(), right.cpu().float())
+    return exact.to(left.dtype).to(left.device) if out is None else out.resize_(exact.shape).copy_(exact)
 
 
 def _along(tensor, dim, index):

@@ -52,7 +52,13 @@ class FusedSDPA:
         window, sinks = later[2:] or (NO_WINDOW, None)
         # Under a causal mask, padding on the right reaches no real token, so `lengths` changes nothing.
         assert lengths is None or (causal and side == "right")
-        assert tuple(window) == NO_WINDOW and sinks is None and not dropout
+        assert sinks is None and not dropout
+        if tuple(window) != NO_WINDOW:
+            assert causal and mask is None and not window[1]
+            # Whether the card counts a token's own key into its window is not published. The plugin takes it so.
+            places = torch.arange(query.shape[-2], device=query.device)
+            distance = places[:, None] - places
+            mask, causal = torch.where((distance >= 0) & (distance < window[0]), 0.0, -torch.inf), False
         return _attention(query, key, value, mask, causal, scale)
 
 
