@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.models.vocabulary import Vocabulary
-from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.workloads.builder import Workloads
 
 CONVERSING_ROUTES = ("chat", "chat-batch", "responses", "messages")
@@ -19,8 +18,14 @@ TOP_BIAS, BIAS_STEP = 100.0, 12.0
 PROMPT_LETTERS = "0123456789"
 
 
+class Tokenizing(Protocol):
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+    def tokenize(self, prompt: str | list[dict[str, str]]) -> tuple[int, ...]: ...
+
+
 class Texts:
-    def __init__(self, workloads: Workloads, reference: Reference) -> None:
+    def __init__(self, workloads: Workloads, reference: Tokenizing) -> None:
         self._workloads, self._reference = workloads, reference
 
     @property
