@@ -17,7 +17,7 @@ def penalties_recompile():
     @before(f"{RUNNER}._run_sampling")
     def _(runner, *args):
         if not runner.input_batch.no_penalties:
-            longest = max(len(request.output_token_ids) for request in runner.requests.values())
+            longest = max(request.num_computed_tokens for request in runner.requests.values())
             count(torch.zeros(32 * (1 + longest // 32), device="hpu"))
 
 
@@ -42,3 +42,9 @@ def swap_mended():
         original(batch, one, other)
         if mask is not None:
             mask[other] = first
+
+
+@harness_plant("gaudi-whole-model-mended")
+def whole_model_mended():
+    """The runner finds the model inside its wrapper. The plugin's own class test fails once the whole is compiled."""
+    around(f"{RUNNER}.get_model")(lambda original, runner: runner.model.model)
