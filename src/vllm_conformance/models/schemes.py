@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 # Routers and the head stay in 16 bits, as they do in published checkpoints.
@@ -40,3 +41,9 @@ SCHEMES: dict[str, dict[str, Any]] = {
         "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
     },
 }
+
+
+def stated_group(scheme: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What compressed-tensors says of the weights and the inputs; empty for any other method."""
+    groups: list[Mapping[str, Any]] = [*scheme.get("config_groups", {}).values(), {}]
+    return groups[0]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.traffic import Images, Request
 from vllm_conformance.engine.http.calls import Call
-from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.reference.protocol import Picture
 from vllm_conformance.workloads.builder import Workloads
 
@@ -16,8 +17,15 @@ from vllm_conformance.workloads.builder import Workloads
 SIZES = ((112, 112), (224, 56), (56, 168), (30, 30), (150, 97), (201, 215))
 
 
+class Illustrating(Protocol):
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+    def picture(self, seed: int, width: int, height: int) -> Picture: ...
+    def tokenize_with_images(self, pngs: Sequence[bytes], text: str) -> tuple[int, ...]: ...
+
+
 class Pictures:
-    def __init__(self, workloads: Workloads, reference: Reference) -> None:
+    def __init__(self, workloads: Workloads, reference: Illustrating) -> None:
         self._workloads, self._reference = workloads, reference
 
     def new(self, size: tuple[int, int] = SIZES[0]) -> Picture:

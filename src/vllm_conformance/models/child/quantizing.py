@@ -51,7 +51,7 @@ class Matrix:
 def quantized(tensors: Mapping[str, Any], scheme: Mapping[str, Any], seed: int) -> Tensors:
     method = scheme["quant_method"]
     write = {"compressed-tensors": _compressed, "gptq": _gptq, "awq": _awq, "fp8": _fp8, "mxfp4": _mxfp4}[method]
-    stored = {}
+    stored: Tensors = {}
     for name, weight in tensors.items():
         if method == "mxfp4" and FUSED_EXPERTS.fullmatch(name):
             stored |= {f"{name}_{part}": each for part, each in write(Matrix(name, weight.mT, seed), scheme).items()}

@@ -39,7 +39,7 @@ def noise(seed: int, name: str, shape: Any) -> Any:
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool = False) -> None:
     embedding = _embedding(model)
-    head = getattr(model.get_output_embeddings(), "weight", None)
+    head: Any = getattr(model.get_output_embeddings(), "weight", None)
     transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, CONVOLUTIONS)}
     transposed |= {

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from vllm_conformance.models.child.packing import FP8_LARGEST
+from vllm_conformance.models.schemes import stated_group
 
 # A layer's number and a projection's name find a weight, whatever Transformers calls the modules around it.
 PLACE = re.compile(r".*?\.(?P<layer>\d+)\.(?:.*\.)?(?P<projection>\w+)")
@@ -46,7 +47,7 @@ def input_roundings(scheme: Mapping[str, Any], modules: Mapping[str, Mapping[str
     """By place. Empty for a scheme that quantises weights alone."""
     if scheme["quant_method"] == "fp8":
         dynamic = InputRounding(True, group=scheme.get("weight_block_size", [None])[-1])
-    elif inputs := next(iter(scheme.get("config_groups", {}).values()), {}).get("input_activations"):
+    elif inputs := stated_group(scheme).get("input_activations"):
         dynamic = InputRounding(inputs["type"] == "float", inputs.get("symmetric", True), inputs.get("group_size"))
     else:
         return {}

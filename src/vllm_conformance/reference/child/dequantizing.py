@@ -10,6 +10,7 @@ import torch
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.child.packing import AWQ_ORDER, FP4, MX_BIAS, unpacked
+from vllm_conformance.models.schemes import stated_group
 
 METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "mxfp4")
 COMPRESSED_FORMS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
@@ -73,7 +74,7 @@ def _awq(parts: Parts, scheme: Parts) -> Any:
 
 def _scaled(parts: Parts, scheme: Parts) -> Any:
     """compressed-tensors and fp8: a scale for the tensor, or for each row, group or block."""
-    stated = next(iter(scheme.get("config_groups", {}).values()), {}).get("weights", {})
+    stated = stated_group(scheme).get("weights", {})
     codes, zeros = parts["weight"], parts.get("weight_zero_point")
     if "weight_packed" in parts:
         bits, (rows, columns) = stated["num_bits"], parts["weight_shape"].tolist()
