@@ -8,6 +8,7 @@ from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.results.known import Judgement, load_known_failures
+from vllm_conformance.results.known.entry import KnownFailure
 from vllm_conformance.results.known.loader import MAX_FILE_BYTES
 
 TODAY = date(2030, 6, 15)
@@ -197,3 +198,9 @@ def test_a_draft_groups_by_signature_and_says_what_it_left_out(load, tmp_path, c
     assert [each.signature for each in load(text).entries] == ["logprobs differ from the reference"]
     assert f'# Left out: "{LLAMA_BATCH}"' in text
     assert f'# Left out: "{explored}" is in no profile' in text
+
+
+@pytest.mark.parametrize(("flags", "applies"), [({"avx2"}, True), ({"avx2", "avx_vnni"}, False), ({"asimd"}, False)])
+def test_an_entry_can_ask_for_a_processor_without_a_flag(flags, applies):
+    entry = KnownFailure("file", (), "fail", "differ", "it saturates", cpu_flag="avx2 !avx_vnni")
+    assert entry.applies_on(flags) is applies

@@ -18,6 +18,7 @@ from vllm_conformance.models.child import checkpoints, configs, tokenizing  # no
 from vllm_conformance.reference.child import rounding  # noqa: E402
 from vllm_conformance.reference.child.chunking import Chunker  # noqa: E402
 
+TEXT_MODELS = [name for name, model in built_in_models().items() if not (model.kinds or model.moves_settings)]
 MEANT_FOR = [name for name, model in built_in_models().items() if "context" in model.meant_for]
 TOKENS = tuple(np.random.default_rng(0).integers(3, 511, 8192 + 128).tolist())
 BLOCK = 128
@@ -82,7 +83,7 @@ def test_a_recurrent_state_keeps_what_came_a_thousand_tokens_ago(far, remembers)
     assert bool(over_noise(model, 2048, forget_the_first_half) > AVERAGE_LIMIT) is remembers
 
 
-@pytest.mark.parametrize("name", [name for name in built_in_models() if name not in ("whisper", "jamba")])
+@pytest.mark.parametrize("name", [name for name in TEXT_MODELS if name not in ("whisper", "jamba")])
 def test_chunks_and_branches_give_what_one_pass_gives(name):
     model, ids = lengthened(name), np.arange(299 * 2).reshape(299, 2) % 512
     passages = {

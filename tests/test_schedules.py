@@ -51,6 +51,8 @@ def test_a_bad_schedule_is_refused_with_its_cause(tmp_path, text, cause):
 def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
     assert set(ScheduledRequest.__struct_fields__) == {each.name for each in fields(Request)} - {
         "adapter",
+        "images",
+        "embeddings",
         "structured_outputs",
     }
     assert read() == read(seed=None, logprobs=None, abort_after=None, ignore_eos=1) == Request((3,), 2)

@@ -33,8 +33,13 @@ def test_every_key_that_matters_is_moved(model_type):
     assert [path for path in left_at_default(of_type(model_type)) if path[-1] not in excused] == []
 
 
+@pytest.mark.long
 def test_the_experiment_finds_a_nested_key_once_its_recipe_is_gone():
     recipes = of_type("llama")
     assert left_at_default(recipes) == {}
     del recipes["llama-yarn.moved"]
     assert list(left_at_default(recipes)) == [("rope_parameters", "attention_factor")]
+
+
+def test_the_smallest_model_has_every_key_moved():
+    assert left_at_default(of_type("gpt2")) == {}

@@ -25,13 +25,13 @@ from vllm_conformance.planning.discovery import all_requirements
 ARGUMENTS_OF_SET_UPS = (
     "worker_extension_cls tensor_parallel_size num_gpu_blocks_override kv_cache_dtype hf_overrides speculative_config "
     "enable_lora max_lora_rank max_loras max_cpu_loras enable_prefix_caching block_size "
-    "structured_outputs_config"
+    "structured_outputs_config runner pooler_config limit_mm_per_prompt enable_prompt_embeds"
 )
 # Names that the suite reaches through an object, by the file and class that define them.
 MEMBERS = {
     ("entrypoints/llm.py", "LLM"): "collective_rpc get_tokenizer get_metrics reset_prefix_cache llm_engine",
     ("v1/engine/llm_engine.py", "LLMEngine"): (
-        "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request"
+        "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request reset_encoder_cache"
     ),
     ("v1/engine/core_client.py", "InprocClient"): "shutdown",
     ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model model_runner vllm_config",
@@ -44,7 +44,11 @@ MEMBERS = {
         "num_aot_compiles num_aot_artifacts_saved num_aot_artifacts_loaded "
         "num_compiled_artifacts_saved num_compiled_artifacts_loaded"
     ),
-    ("config/model.py", "ModelConfig"): "dtype max_model_len hf_config using_transformers_backend",
+    (
+        "config/model.py",
+        "ModelConfig",
+    ): "dtype max_model_len hf_config using_transformers_backend quantization enable_prompt_embeds",
+    ("pooling_params.py", "PoolingParams"): "task use_activation extra_kwargs",
     ("config/cache.py", "CacheConfig"): "block_size enable_prefix_caching cache_dtype num_gpu_blocks",
     ("config/lora.py", "LoRAConfig"): "max_loras",
     ("config/compilation.py", "CompilationConfig"): "static_forward_context cudagraph_capture_sizes",
@@ -163,7 +167,14 @@ def test_engine_arguments_of_every_backend_mode_and_recipe(vllm):
 
 def test_each_sampling_field_is_covered_or_excused(vllm):
     present = {name for name in declared_fields(vllm, "sampling_params.py", "SamplingParams") if name[0] != "_"}
-    used = {field.name for field in fields(Request)} - {"prompt", "adapter", "arrives", "abort_after"}
+    used = {field.name for field in fields(Request)} - {
+        "prompt",
+        "adapter",
+        "arrives",
+        "abort_after",
+        "images",
+        "embeddings",
+    }
     assert used - present == set()
     covered = {name for name in present if f"scheduling.field-{name.replace('_', '-')}" in all_requirements()}
     assert present - covered - EXCUSED.keys() == set()

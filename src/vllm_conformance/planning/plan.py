@@ -103,7 +103,7 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
         for dtype in (dtype for dtype in selection.dtypes or backend.dtypes if _takes(model, dtype)):
             for mode in (mode for mode in modes if _runs_in(selection, backend, mode, dtype)):
                 scope = Scope(backend, model, mode, selection.profile)
-                for requirement in requirements:
+                for requirement in _suited(selection, scope, requirements):
                     if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
                         yield Case(backend, model, mode, dtype, requirement)
 
@@ -137,6 +137,23 @@ def _requirements(selection: Selection) -> list[Requirement]:
     return sorted(chosen, key=lambda each: (each.setup != PLAIN, each.setup.name, each.stage))
 
 
+def _suited(selection: Selection, scope: Scope, requirements: list[Requirement]) -> list[Requirement]:
+    """A built-in model that is there for one thing costs a boot only where that thing can differ."""
+    backend, model, mode = scope.backend, scope.model, scope.mode
+    if "pooling" in model.kinds:
+        return [each for each in requirements if each.family == "pooling"]
+    named, built_in = model in selection.models, built_in_models().get(model.name) == model
+    if not (built_in and (model.kinds or model.moves_settings)) or (named and selection.checks):
+        return requirements
+    if model.moves_settings:
+        wanted = model.name.endswith(".moved") or selection.profile == "release" or named
+        in_mode = selection.modes or mode.name == (backend.baseline or backend.default_mode)
+        return [each for each in requirements if each.id in OF_MOVED_SETTINGS] if wanted and in_mode else []
+    in_mode = selection.modes or selection.profile == "release" or mode.name == backend.default_mode
+    shared = {family for kind in model.kinds for family in FAMILIES_OF_KIND[kind] if in_mode or family == "dispatch"}
+    return [each for each in requirements if each.family in (*model.meant_for, *shared)]
+
+
 def _tests_a_feature(requirement: Requirement) -> bool:
     """Such a requirement runs on fewer models. An added family's does if it costs a boot."""
     family = requirement.family
@@ -153,10 +170,6 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
     ):
         return False
     if selection.modes and mode.name not in selection.modes:
-        return False
-    if "pooling" in model.kinds and requirement.family != "pooling":
-        return False
-    if (model.kinds or model.moves_settings) and not _suits_its_purpose(selection, scope, requirement):
         return False
     if requirement.setup.served and mode.regional == "suite" and not selection.endpoint:
         return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
@@ -182,22 +195,6 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
         asked_for = first_model or bool(selection.models and selection.checks)
         return asked_for and (main_mode or requirement.setup == PLAIN)
     return core or not (requirement.costly or (mode.name == "stock" and not main_mode))
-
-
-def _suits_its_purpose(selection: Selection, scope: Scope, requirement: Requirement) -> bool:
-    """A built-in model that is there for one thing costs a boot only where that thing can differ."""
-    backend, model, mode = scope.backend, scope.model, scope.mode
-    if built_in_models().get(model.name) != model or (model in selection.models and selection.checks):
-        return True
-    any_mode = bool(selection.modes) or selection.profile == "release"
-    if model.moves_settings:
-        first_mode = mode.name == (backend.baseline or backend.default_mode)
-        wanted = model.name.endswith(".moved") or selection.profile == "release" or model in selection.models
-        return wanted and requirement.id in OF_MOVED_SETTINGS and (first_mode or bool(selection.modes))
-    if requirement.family in model.meant_for:
-        return True
-    shared = any(requirement.family in FAMILIES_OF_KIND.get(kind, ()) for kind in model.kinds)
-    return shared and (any_mode or mode.name == backend.default_mode or requirement.family == "dispatch")
 
 
 def _covers_variant(selection: Selection, requirement: Requirement, first_model: bool) -> bool:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -60,7 +61,7 @@ class Requirement:
     # A check of a focused family that the smoke profile holds.
     smoke: bool = False
 
-    @property
+    @cached_property
     def family(self) -> str:
         return self.id.partition(".")[0]
 

@@ -30,7 +30,7 @@ _Logprobs = Annotated[_Whole | None, Meta(description="null or a whole number, 0
 
 
 class ScheduledRequest(Struct):
-    """The fields of Request but `adapter` and `structured_outputs`, within the ranges that vLLM accepts."""
+    """The fields of Request that plain text and numbers can hold, within the ranges that vLLM accepts."""
 
     prompt: Annotated[_Phrase, Meta(description="a list of one token id or more")]
     max_tokens: Annotated[_Positive, Meta(description="a whole number, 1 or more")]

@@ -24,7 +24,7 @@ Tensors = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Matrix:
+class Projection:
     name: str
     weight: Any
     seed: int
@@ -44,7 +44,7 @@ class Matrix:
 
     def input_range(self) -> Any:
         """Wide enough for nearly every input, as a calibrated one is."""
-        shared = Matrix(FUSED_WITH.sub("", self.name), self.weight, self.seed)
+        shared = Projection(FUSED_WITH.sub("", self.name), self.weight, self.seed)
         return (24 if self.name.endswith(("down_proj", "w2")) else 8) * 2 ** (shared.drawn("inputs", (1,)) / 2)
 
 
@@ -54,10 +54,12 @@ def quantized(tensors: Mapping[str, Any], scheme: Mapping[str, Any], seed: int) 
     stored: Tensors = {}
     for name, weight in tensors.items():
         if method == "mxfp4" and FUSED_EXPERTS.fullmatch(name):
-            stored |= {f"{name}_{part}": each for part, each in write(Matrix(name, weight.mT, seed), scheme).items()}
+            stored |= {
+                f"{name}_{part}": each for part, each in write(Projection(name, weight.mT, seed), scheme).items()
+            }
         elif method != "mxfp4" and (found := LINEAR.fullmatch(name)):
             stored |= {
-                f"{found[1]}.{part}": each for part, each in write(Matrix(found[1], weight, seed), scheme).items()
+                f"{found[1]}.{part}": each for part, each in write(Projection(found[1], weight, seed), scheme).items()
             }
         else:
             stored[name] = weight.bfloat16()
@@ -71,7 +73,7 @@ def _scales(spans: Any, codes: float) -> Any:
     return (spans / codes).clamp_min(2**-14).bfloat16().float()
 
 
-def _compressed(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
+def _compressed(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
@@ -86,7 +88,7 @@ def _compressed(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
     return stored
 
 
-def _gptq(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
+def _gptq(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     groups = matrix.in_groups(scheme["group_size"])
     scales = _scales(groups.abs().amax(-1, keepdim=True), 7.5)
     codes = ((groups / scales).round() + 8).clamp(0, 15).flatten(1)
@@ -103,7 +105,7 @@ def _gptq(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
     }
 
 
-def _awq(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
+def _awq(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     groups = matrix.in_groups(scheme["group_size"])
     scales = _scales(groups.abs().amax(-1, keepdim=True), 6)
     zeros = (7.5 + 4 * matrix.drawn("zeros", scales.shape)).round()
@@ -115,7 +117,7 @@ def _awq(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
     return {"qweight": interleaved(codes), "qzeros": interleaved(zeros[..., 0]), "scales": scales[..., 0].T.half()}
 
 
-def _fp8(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
+def _fp8(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     """Powers of two, so that an engine which brings fused projections to one scale loses nothing."""
     rows, columns = scheme.get("weight_block_size") or matrix.weight.shape
     shape = (-(-matrix.weight.shape[0] // rows), -(-matrix.weight.shape[1] // columns))
@@ -130,7 +132,7 @@ def _fp8(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
     return {"weight": codes, "weight_scale": scales.reshape(()), "input_scale": inputs.reshape(())}
 
 
-def _mxfp4(matrix: Matrix, scheme: Mapping[str, Any]) -> Tensors:
+def _mxfp4(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     groups = matrix.in_groups(MX_GROUP)
     exponents = (groups.abs().amax(-1, keepdim=True) / FP4.max()).clamp_min(2**-14).log2().ceil()
     codes = ((groups / 2**exponents).unsqueeze(-1) - FP4).abs().argmin(-1)
