@@ -31,7 +31,8 @@ ARGUMENTS_OF_SET_UPS = (
 MEMBERS = {
     ("entrypoints/llm.py", "LLM"): "collective_rpc get_tokenizer get_metrics reset_prefix_cache llm_engine",
     ("v1/engine/llm_engine.py", "LLMEngine"): (
-        "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request reset_encoder_cache"
+        "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request "
+        "reset_encoder_cache"
     ),
     ("v1/engine/core_client.py", "InprocClient"): "shutdown",
     ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model model_runner vllm_config",
