@@ -80,10 +80,13 @@ def _compressed(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     group = QuantizationScheme.model_validate(scheme["config_groups"]["group_0"])
     largest = FP8_LARGEST if group.weights.type == "float" else 2 ** (group.weights.num_bits - 1) - 1
     groups = matrix.in_groups(group.weights.group_size or matrix.weight.shape[1])
-    plain = {"weight": groups.flatten(1), "weight_scale": _scales(groups.abs().amax(-1), largest)}
+    inputs = group.input_activations
+    # Where the inputs fill their range, the weights are clipped to fill theirs, so that a narrow accumulator shows.
+    spans = groups.abs().amax(-1) * (0.6 if inputs and inputs.dynamic and inputs.type == "int" else 1)
+    plain = {"weight": groups.flatten(1), "weight_scale": _scales(spans, largest)}
     stored: Tensors = BaseCompressor.get_value_from_registry(scheme["format"]).compress(plain, group)
     stored["weight_scale"] = stored["weight_scale"].bfloat16()
-    if group.input_activations and not group.input_activations.dynamic:
+    if inputs and not inputs.dynamic:
         stored["input_scale"] = _scales(matrix.input_range(), largest).bfloat16()
     return stored
 
