@@ -27,6 +27,8 @@ VARIANT_FAMILIES = ("parity", "batch", "recompile", "mode", "scheduling", "conte
 WHOLE_INSTALL = "dispatch.installed-source"
 # What a built-in model of each kind gets beside its own family. The rest would repeat what `llama` shows.
 FAMILIES_OF_KIND = {"quantized": ("batch", "recompile", "mode"), "vision": ("dispatch", "recompile", "mode")}
+# Outside `release`, these stand for the other quantised models in those families.
+ONE_OF_EACH_KERNEL = ("w8a8-dynamic", "w4a16", "fp8-block", "w4a16-moe")
 OF_MOVED_SETTINGS = ("parity.prompt", "parity.decode")
 
 
@@ -149,7 +151,10 @@ def _suited(selection: Selection, scope: Scope, requirements: list[Requirement])
         wanted = model.name.endswith(".moved") or selection.profile == "release" or named
         in_mode = selection.modes or mode.name == (backend.baseline or backend.default_mode)
         return [each for each in requirements if each.id in OF_MOVED_SETTINGS] if wanted and in_mode else []
-    in_mode = selection.modes or selection.profile == "release" or mode.name == backend.default_mode
+    in_mode = selection.profile == "release" or (
+        (selection.modes or mode.name == backend.default_mode)
+        and (named or "vision" in model.kinds or model.name in ONE_OF_EACH_KERNEL)
+    )
     shared = {family for kind in model.kinds for family in FAMILIES_OF_KIND[kind] if in_mode or family == "dispatch"}
     return [each for each in requirements if each.family in (*model.meant_for, *shared)]
 

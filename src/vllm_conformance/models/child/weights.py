@@ -18,7 +18,7 @@ QUERY_GAIN = 2.0
 QUERY = re.compile(r"\.(q_proj|q_b_proj|query)\.weight$")
 FAR_QUERY_GAIN = 6.0
 FAR_DECAY = -6.0
-# With Transformers' own decay, a gated-delta or Mamba-1 layer forgets its state within a token or two.
+# With Transformers' own decay, a gated-delta layer forgets its state within a token or two.
 SLOW_DECAY = -3.0
 CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 # Each holds a matrix for each expert, inputs first.
@@ -56,7 +56,7 @@ def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool 
             weight.copy_(values * LOGIT_SPREAD / weight.shape[-1] ** 0.5)
         elif id(weight) in tables:
             weight.copy_(values)
-        elif name.endswith("linear_attn.A_log") or (name.endswith(".A_log") and weight.ndim > 1):
+        elif name.endswith("linear_attn.A_log"):
             weight.copy_(values / 4 + SLOW_DECAY)
         elif name.endswith("_proj_bias"):
             weight.copy_(values / 4)
