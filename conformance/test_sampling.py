@@ -141,9 +141,9 @@ def test_logit_sign(case, engine, reference, workloads, variant):
 def test_padding(engine, reference, workloads, variant):
     """Padding histories of unequal length MUST penalise no token."""
     suspects = (0, 1, 2, workloads.vocabulary - 1)
-    prompts = [workloads.tokens(workloads.between(1, 24)) for _ in range(24 * workloads.scale)]
+    count = 24 * workloads.scale
+    prompts = [workloads.tokens(workloads.between(1, 24)) for _ in range(2 * count)]
     settings = {
-        "repetition_penalty": 1.5,
         "presence_penalty": 1.5,
         "frequency_penalty": 1.5,
         **workloads.logprobs(variant),
@@ -152,10 +152,13 @@ def test_padding(engine, reference, workloads, variant):
     for row, (prompt, logits) in enumerate(zip(prompts, reference.next_logits(prompts), strict=True)):
         # A likely padding value leads its rivals by less than the penalty would cost it.
         suspect = suspects[row % len(suspects)]
-        rivals = [int(token) for token in np.argsort(np.abs(logits - logits[suspect] + 1))[:8] if token not in prompt]
-        requests.append(
-            Request(prompt, 5, allowed_token_ids=tuple({suspect, *rivals[:2]}), arrives=row // 3, **settings)
-        )
+        # Padding in a prompt meets the repetition penalty alone, whose cost shrinks with the logit.
+        repetition, lead = (1.5, 1) if row < count else (4.0, min(1, abs(logits[suspect]) / 2))
+        rivals = [
+            int(token) for token in np.argsort(np.abs(logits - logits[suspect] + lead))[:8] if token not in prompt
+        ]
+        own = {"allowed_token_ids": tuple({suspect, *rivals[:2]}), "repetition_penalty": repetition}
+        requests.append(Request(prompt, 5, arrives=row // 3, **own, **settings))
     assert_penalised(engine, reference, requests, Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST)
 
 
