@@ -39,12 +39,12 @@ def wrap(model: Any) -> None:
 
 
 def layers(model: Any) -> dict[str, Any]:
-    """The members of the model's layer lists, unwrapped, by name."""
-    return {
-        name: unwrapped(parent._modules[attribute])
-        for parent, attribute, name in regions(unwrapped(model))
-        if isinstance(parent, nn.ModuleList)
-    }
+    """The members of the model's layer lists, unwrapped, each under the first of its names."""
+    names: dict[Any, str] = {}
+    for parent, attribute, name in regions(unwrapped(model)):
+        if isinstance(parent, nn.ModuleList):
+            names.setdefault(unwrapped(parent._modules[attribute]), name)
+    return {name: layer for layer, name in names.items()}
 
 
 def forward_code(layer: Any) -> CodeType:
@@ -53,7 +53,9 @@ def forward_code(layer: Any) -> CodeType:
 
 
 def structure(layer: Any) -> str:
-    return " ".join(type(module).__name__ for module in layer.modules())
+    """Layers that borrow another's keys and values are alike only if they borrow the same."""
+    parts = [(type(each).__name__, getattr(each, "kv_sharing_target_layer_name", None)) for each in layer.modules()]
+    return str([*parts, *(tuple(weight.shape) for weight in layer.parameters())])
 
 
 def source_files(model: Any) -> tuple[str, ...]:
