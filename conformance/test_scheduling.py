@@ -273,8 +273,8 @@ def test_long_decode(engine, reference, workloads):
     room = workloads.reach
     start = max(0, room - 640)
     rows = {start + 4: {"frequency_penalty": 0.5}, start + 77: {"repetition_penalty": 1.1}}
-    # A weak penalty lets the counts drift far apart, and keeps the choice among the tokens whose logprobs are known.
-    rows[start + 9] = {"frequency_penalty": 0.1}
+    # Under these, counts drift far apart while the choice stays among the tokens whose logprobs are known.
+    rows |= {start + 9 + row: {"frequency_penalty": penalty} for row, penalty in enumerate((0.23, -0.07, -0.13))}
     run = engine.generate(
         [workloads.request(length, room - length, **own, **workloads.logprobs()) for length, own in rows.items()]
     )

@@ -112,7 +112,8 @@ class Agent:
         model = self._model()
         self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
         sizes: Counter[tuple[str, str]] = Counter()
-        for weight in model.parameters():
+        # A quantised model keeps its dtype in what is not quantised.
+        for weight in (each for each in model.parameters() if each.is_floating_point() and each.element_size() > 1):
             sizes[str(weight.dtype).removeprefix("torch."), weight.device.type] += weight.numel()
         dtype, device_type = max(sizes, key=sizes.__getitem__)
         return replace(
