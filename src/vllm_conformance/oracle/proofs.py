@@ -23,9 +23,6 @@ def _shows(proof: Proof, signals: Mapping[str, int]) -> bool:
 def _lapses(mode: Mode, runs: Sequence[Run], traits: Collection[str]) -> list[str]:
     if "encoder-decoder" in traits:
         mode = replace(mode, prefill=Proof((*mode.prefill.any_of, "python-layers")))
-    elif any(done.request.images for run in runs for done in run.completions):
-        # vLLM compiles a vision tower only if it is asked to. The language model must still show the mode.
-        mode = replace(mode, prefill=Proof(mode.prefill.any_of))
     lapses = []
     for run in runs:
         for index, step in enumerate(run.steps):

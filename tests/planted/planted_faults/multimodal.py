@@ -33,7 +33,7 @@ def images_of_a_step_reversed():
     )
 
 
-@fault("split-image-starts-again", "multimodal.chunked", **LLAVA)
+@fault("split-image-starts-again", "multimodal.chunked", model="idefics3")
 def split_image_starts_again():
     """The part of an image in a later chunk is read from the image's start."""
     around("vllm.multimodal.inputs:PlaceholderRange.get_embeds_indices_in_range")(
@@ -58,7 +58,7 @@ def encoder_cache_changed_in_place():
             features.is_new = False
 
 
-@fault("embeddings-shifted-by-one", "multimodal.embeddings", "multimodal.embeddings-penalty")
+@fault("embeddings-shifted-by-one", "multimodal.embeddings")
 def embeddings_shifted_by_one():
     """A prompt's embeddings are copied one row late."""
 

@@ -79,6 +79,12 @@ def quantized_kernels(model: Any) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def language_model(model: Any) -> Any:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return model.get_language_model()
+    return model
+
+
 def model_of(worker: Any) -> Any:
     """vLLM asks every worker for `get_model`, and some plugins leave it out."""
     for owner in (worker, getattr(worker, "model_runner", None)):

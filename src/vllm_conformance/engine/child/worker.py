@@ -110,7 +110,9 @@ class Agent:
 
     def _with_model(self, rank: Rank) -> Rank:
         model = self._model()
-        self._layer_code = {regions.forward_code(layer) for layer in regions.layers(model).values()}
+        # vLLM compiles a vision tower only if it is asked to, so its layers say nothing of the mode.
+        layers = regions.layers(vllm_api.language_model(regions.unwrapped(model)))
+        self._layer_code = {regions.forward_code(layer) for layer in layers.values()}
         sizes: Counter[tuple[str, str]] = Counter()
         # A quantised model keeps its dtype in what is not quantised.
         for weight in (each for each in model.parameters() if each.is_floating_point() and each.element_size() > 1):
