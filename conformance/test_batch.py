@@ -43,6 +43,19 @@ def test_one_token_prompt(engine, reference, workloads):
     serve_each_alone(engine, reference, workloads, [1, 1])
 
 
+def keeps_state(scope):
+    kinds = scope.model.recipe.config.get("layer_types", ()) if scope.model.recipe else ()
+    first_mode = scope.mode.name == (scope.backend.baseline or scope.backend.default_mode)
+    return bool({"mamba", "linear_attention"} & set(kinds)) and first_mode
+
+
+@requirement("reused-state", setup=features.REUSED_BLOCKS, where=keeps_state)
+def test_reused_state(engine, reference, workloads):
+    """A one-token prompt MUST start from an empty recurrent state, though every block has held another request's."""
+    engine.generate([workloads.request(30, 2) for _ in range(engine.facts.kv_cache_blocks)])
+    serve_each_alone(engine, reference, workloads, [1, 2])
+
+
 @requirement("drain", inside=True)
 def test_drain(engine, reference, workloads):
     """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""

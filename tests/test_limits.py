@@ -144,3 +144,9 @@ def test_a_run_on_one_model_does_not_judge_the_source_of_the_others():
     assert {"dispatch.source", "dispatch.installed-source"} & {case.requirement.id for case in cases} == {
         "dispatch.source"
     }
+
+
+@pytest.mark.parametrize("name", [name for name, model in built_in_models().items() if model.recipe.engine])
+def test_a_step_holds_a_whole_prompt_where_a_recipe_may_not_split_one(name):
+    arguments = spec_of("cpu", "eager", model=built_in_models()[name]).arguments(checkpoint(), {}, False)
+    assert arguments["enable_chunked_prefill"] or arguments["max_num_batched_tokens"] >= arguments["max_model_len"]

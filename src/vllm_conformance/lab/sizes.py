@@ -19,10 +19,11 @@ MOST_IMAGES, ROOM_FOR_REAL_IMAGES = 3, 2**13
 
 def length(chosen: Table, long_context_of: str | None) -> int:
     """Room to cross the chunk and two blocks, however large they were chosen, and that profile's long context."""
+    chunk = 0 if chosen.get("enable_chunked_prefill") is False else chosen.get("max_num_batched_tokens", 0)
     return int(
         max(
             MAX_LENGTH,
-            MAX_LENGTH - PREFILL_CHUNK + chosen.get("max_num_batched_tokens", 0),
+            MAX_LENGTH - PREFILL_CHUNK + chunk,
             2 * chosen.get("block_size", 0) + 128,
             LONG_CONTEXT[long_context_of] + BEYOND if long_context_of else 0,
         )

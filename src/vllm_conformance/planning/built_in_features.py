@@ -104,6 +104,9 @@ def _scarce_cache(plain: PlainEngine) -> Arguments:
     return {"max_model_len": 2048, "num_gpu_blocks_override": max(300, 2**13 // plain.facts.block_size)}
 
 
+REUSED_BLOCKS = replace(
+    FEW_BLOCKS, name="reused-blocks", engine_args={"max_model_len": 256, "num_gpu_blocks_override": 24}
+)
 SCARCE_CACHE = replace(FEW_BLOCKS, name="scarce-cache", engine_args=_scarce_cache)
 
 

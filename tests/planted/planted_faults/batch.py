@@ -100,6 +100,7 @@ def one_token_prompt_not_cached():
     "one-token-prompt-reads-old-state",
     "batch.one-token-prompt",
     "scheduling.recycled-state",
+    "batch.reused-state",
     model="granitemoehybrid-uncached",
     public_case="51562",
 )

@@ -56,8 +56,8 @@ class FusedSDPA:
         if tuple(window) != NO_WINDOW:
             assert causal and mask is None and not window[1]
             # Whether the card counts a token's own key into its window is not published. The plugin takes it so.
-            places = torch.arange(query.shape[-2], device=query.device)
-            distance = places[:, None] - places
+            places = torch.arange(key.shape[-2], device=query.device)
+            distance = places[-query.shape[-2] :, None] - places
             mask, causal = torch.where((distance >= 0) & (distance < window[0]), 0.0, -torch.inf), False
         return _attention(query, key, value, mask, causal, scale)
 
