@@ -99,7 +99,9 @@ def test_without_vllm_doctor_and_run_say_why(tmp_path):
 def test_a_notice_of_a_long_wait_has_a_line_of_its_own(tmp_path, jobs):
     (tmp_path / "vllm.py").write_text("import time; time.sleep(6); raise ImportError")
     result = suite("run", *LLAMA_EAGER, "--check=mode", f"--jobs={jobs}", env=environment(tmp_path))
-    notices = [line for line in result.stdout.splitlines() if "[importing vLLM" in line]
+    notices = [line for line in result.stdout.splitlines() if "importing vLLM" in line]
     assert notices
-    assert all(re.fullmatch(r"\[importing vLLM \(\d+ s\)\]", line) for line in notices)
+    assert all(
+        re.fullmatch(r"\[cpu/llama/eager/bfloat16/mode\.\w+: importing vLLM \(\d+ s\)\]", line) for line in notices
+    )
     assert not result.stderr

@@ -1,5 +1,6 @@
 import random
 from datetime import date
+from functools import partial
 
 import pytest
 from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_report
@@ -7,6 +8,7 @@ from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_
 from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.planning.plan import whole_profile
 from vllm_conformance.results.known import Judgement, load_known_failures
 from vllm_conformance.results.known.entry import KnownFailure
 from vllm_conformance.results.known.loader import MAX_FILE_BYTES
@@ -204,3 +206,9 @@ def test_a_draft_groups_by_signature_and_says_what_it_left_out(load, tmp_path, c
 def test_an_entry_can_ask_for_a_processor_without_a_flag(flags, applies):
     entry = KnownFailure("file", (), "fail", "differ", "it saturates", cpu_flag="avx2 !avx_vnni")
     assert entry.applies_on(flags) is applies
+
+
+def test_the_shipped_entries_are_sound_on_a_backend_that_lacks_some_of_their_cases():
+    shipped = load_known_failures([FIXTURES / "known-failures" / "any-backend.toml"])
+    release = partial(whole_profile, profile="release")
+    assert shipped.problems(["tpu"], release, "0.32.0", "", date.today()) == []

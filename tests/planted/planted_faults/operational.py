@@ -77,9 +77,5 @@ def one_prefill_between_decodes():
     @around("vllm.v1.core.sched.scheduler:Scheduler.schedule")
     def _(original, scheduler, *args, **kwargs):
         scheduler.admits = not getattr(scheduler, "admits", False)
-        most = scheduler.max_num_running_reqs
-        scheduler.max_num_running_reqs = min(most, len(scheduler.running) + scheduler.admits)
-        try:
-            return original(scheduler, *args, **kwargs)
-        finally:
-            scheduler.max_num_running_reqs = most
+        scheduler.max_num_active_reqs = min(scheduler.max_num_running_reqs, len(scheduler.running) + scheduler.admits)
+        return original(scheduler, *args, **kwargs)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cache
 
+from vllm_conformance.backends import known_backends
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.results.known.entry import Glob, KnownFailure
 
@@ -110,7 +111,8 @@ def _flaw(pattern: Glob, backends: Collection[str], release: Callable[[str], fro
         if first.is_literal and release(first.text) is None:
             return f"starts with {first.text!r}, which is no known backend"
         return ""
-    for backend in concerned:
+    # A pattern for several backends is sound if one of them has such a case, though the one in hand may not.
+    for backend in dict.fromkeys([*concerned, *_concerned(pattern, known_backends())]):
         ids = release(backend) or frozenset()
         if pattern.folded in ids or (not pattern.is_literal and any(map(pattern.matches, ids))):
             return ""
