@@ -2,6 +2,7 @@
 
 from vllm_conformance.api import (
     FORMS,
+    Request,
     Unsupported,
     assert_served_right,
     features,
@@ -13,6 +14,8 @@ from vllm_conformance.api import (
     serve_together,
     witness,
 )
+
+STATE_CACHES = {mode: features.state_cache(mode) for mode in ("align", "all")}
 
 
 def near_block_end(engine):
@@ -45,8 +48,7 @@ def test_one_token_prompt(engine, reference, workloads):
 
 def keeps_state(scope):
     kinds = scope.model.recipe.config.get("layer_types", ()) if scope.model.recipe else ()
-    first_mode = scope.mode.name == (scope.backend.baseline or scope.backend.default_mode)
-    return bool({"mamba", "linear_attention"} & set(kinds)) and first_mode
+    return bool({"mamba", "linear_attention"} & set(kinds)) and scope.in_plainest_mode
 
 
 @requirement("reused-state", setup=features.REUSED_BLOCKS, where=keeps_state)
@@ -54,6 +56,19 @@ def test_reused_state(engine, reference, workloads):
     """A one-token prompt MUST start from an empty recurrent state, though every block has held another request's."""
     engine.generate([workloads.request(30, 2) for _ in range(engine.facts.kv_cache_blocks)])
     serve_each_alone(engine, reference, workloads, [1, 2])
+
+
+@requirement("cached-state", variants=STATE_CACHES, setup=STATE_CACHES, where=keeps_state)
+def test_cached_state(engine, reference, workloads):
+    """In each mode of the prefix cache that vLLM accepts, a recurrent model MUST resume from a cached state rightly."""
+    block = engine.facts.block_size
+    if block + 40 > workloads.reach:
+        raise Unsupported(f"A block of {block} tokens exceeds the longest prompt of the suite.")
+    prefix = workloads.tokens(min(2, (workloads.reach - 40) // block) * block)
+    requests = [Request(prefix + workloads.tokens(extra), 12, **workloads.logprobs()) for extra in (9, 1, 20)]
+    runs = [engine.generate([request], keep_prefixes=True) for request in requests]
+    assert_served_right([entry for run in runs for entry in reference.audit(run)])
+    witness("a state came from the cache", any(run.completions[0].cached_tokens for run in runs))
 
 
 @requirement("drain", inside=True)

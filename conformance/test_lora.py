@@ -6,7 +6,9 @@ Each check uses adapter ids of its own, since they share an engine.
 from dataclasses import replace
 
 from vllm_conformance.api import (
+    EngineFailure,
     Request,
+    Stage,
     assert_mode_ran,
     assert_served_right,
     features,
@@ -138,3 +140,33 @@ def test_mode(engine, reference, workloads):
         "The engine accepted an adapter and ignored it.",
         "The engine is wrong: with the adapter and without, it gave the same tokens.",
     )
+
+
+@requirement("head", setup=LORA, where=lambda scope: scope.model.name == "llama")
+def test_head(engine, reference, workloads):
+    """An adapter MUST act on the output layer too."""
+    # Full slots are the subject of `mixed`. Whether they were full here would depend on the checks that ran before.
+    engine.untouched()
+    batch = [reference.adapter("head", 85, 85, adapts_head=True), None]
+    serve(engine, reference, workloads, short_prompts(workloads), [batch])
+
+
+@requirement("prompt-logprobs", setup=LORA, needs=["prompt-logprobs"], stage=Stage.MAY_END_ENGINE)
+def test_prompt_logprobs(engine, reference, workloads):
+    """Prompt logprobs MUST be those of the request's own adapter, also while other requests decode."""
+    rows = enumerate([*adapters(reference, 87, 88), None] * 2)
+    settings = workloads.logprobs(prompt=True)
+    run = engine.generate([workloads.request(9, 8, arrives=row, adapter=own, **settings) for row, own in rows])
+    assert_served_right(reference.audit(run))
+
+
+@requirement("other-prefix", setup=LORA, stage=Stage.MAY_END_ENGINE)
+def test_other_prefix(engine, reference, workloads):
+    """An adapter whose names have another prefix, as after training inside a wrapper, MUST be applied or refused."""
+    adapter = reference.adapter("wrapped", 86, 86, prefix="language_model.")
+    try:
+        serve(engine, reference, workloads, short_prompts(workloads), [[adapter], [None]])
+    except EngineFailure as failure:
+        if not str(failure).startswith("The engine raised ValueError."):
+            raise
+        witness("the adapter was refused", True)

@@ -8,11 +8,10 @@ from vllm_conformance.api import (
     PoolingRequest,
     Stage,
     Unsupported,
+    assert_nothing_compiled,
     assert_pooled_in_mode,
     assert_vectors_match,
-    compiled_names,
     for_models_that_are,
-    require,
     requirement,
     witness,
 )
@@ -141,6 +140,4 @@ def test_recompile(engine, workloads):
     requests = unequal(engine, workloads)
     for size in (1, 2, 3, 9, len(requests)):
         engine.pool([replace(each, activated=bool(size % 2)) for each in requests[-size:]])
-    compiled = engine.compilations()
-    require(not compiled, f"Pooling compiled: {compiled_names(compiled)}.", *map(str, compiled[:8]))
-    witness("each probe sees a compilation forced on it", not engine.blind_probes())
+    assert_nothing_compiled(engine.compilations(), "Pooling compiled", engine.blind_probes)

@@ -6,7 +6,7 @@ from vllm_conformance.api import (
     IMAGE_SIZES,
     EngineFailure,
     Stage,
-    compiled_names,
+    assert_nothing_compiled,
     measure,
     require,
     requirement,
@@ -71,32 +71,24 @@ def require_whole(seen):
         raise seen["failure"]
 
 
-def assert_nothing_compiled(engine, workloads, kind, phase, headline):
+def judge(engine, workloads, kind, phase, headline):
     seen = survey(engine, workloads)
     compiled = seen[kind, phase]
     if isinstance(compiled, EngineFailure):
         raise compiled
-    measure("compilations", len(compiled))
-    require(
-        not compiled,
-        f"{headline}: {compiled_names(compiled)}.",
-        "The engine is wrong; the limit is none.",
-        *map(str, compiled[:8]),
-    )
-    blind = seen["blind probes"]
-    witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)
+    assert_nothing_compiled(compiled, headline, lambda: seen["blind probes"])
 
 
 @requirement("first", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE, inside=True)
 def test_first(engine, workloads, variant):
     """The first request of this kind MUST compile nothing."""
-    assert_nothing_compiled(engine, workloads, variant, "first", "The first request of its kind compiled")
+    judge(engine, workloads, variant, "first", "The first request of its kind compiled")
 
 
 @requirement("later", variants=KINDS, stage=Stage.UNTOUCHED_ENGINE, inside=True)
 def test_later(engine, workloads, variant):
     """Once this kind has been served, new batch sizes, new lengths and growing histories MUST compile nothing."""
-    assert_nothing_compiled(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
+    judge(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
 
 
 def warms_up_its_own_images(scope):
@@ -113,9 +105,7 @@ def test_image_sizes(engine, workloads, pictures):
     engine.compilations()
     for count, size in enumerate(IMAGE_SIZES):
         engine.generate([pictures.request(3, *(pictures.new(size) for _ in range(1 + count % 2)), 2, logprobs=None)])
-    compiled = engine.compilations()
-    require(not compiled, f"New image sizes compiled: {compiled_names(compiled)}.", *map(str, compiled[:8]))
-    witness("each probe sees a compilation forced on it", not engine.blind_probes())
+    assert_nothing_compiled(engine.compilations(), "New image sizes compiled", engine.blind_probes)
 
 
 def watches_dynamo(scope):

@@ -350,12 +350,13 @@ def test_compile_cache(engine, reference, workloads):
 
 
 @requirement("explore")
-def test_explore(engine, reference, workloads, run_options):
+def test_explore(engine, reference, workloads, run_options, known_triggers):
     """With `--explore N`: each of N drawn schedules MUST be served right. No profile includes this."""
     explore(
         workloads,
         run_options["explore"],
         lambda requests: assert_served_right(reference.audit(engine.generate(requests))),
+        known_triggers.explain,
     )
 
 

@@ -1,19 +1,29 @@
-"""Speculative decoding changes the speed and nothing else."""
+"""Speculative decoding gains speed and changes nothing else."""
 
 from vllm_conformance.api import (
     FORMS,
     Mistake,
     Request,
+    Setup,
+    Stage,
     assert_distributed_right,
+    assert_drafts_right,
     assert_served_right,
     features,
+    has_enough_drafts,
     measure,
     requirement,
+    shipped_mode,
     witness,
     witness_exposes,
 )
 
 METHODS = {"ngram": features.NGRAM, "draft": features.DRAFT_MODEL}
+DRAFTERS = {"draft": features.DRAFT_MODEL, "eagle": features.EAGLE, "eagle3": features.EAGLE3, "mtp": features.MTP}
+# The models that the suite can build each for.
+DRAFTS_FOR = {"draft": "llama", "eagle": "llama", "eagle3": "qwen2", "mtp": "qwen2"}
+# How often a drafter is right depends on the seed of its weights, so some need more traffic than others.
+MOST_ROUNDS = 8
 
 
 def speculate(engine, reference, workloads, rows, mistakes=()):
@@ -89,3 +99,43 @@ def test_top_k(engine, reference, workloads):
 def test_top_p(engine, reference, workloads):
     """Sampled tokens MUST keep to top-p, accepted drafts among them."""
     speculate(engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}])
+
+
+def drafted_requests(engine, workloads):
+    block, chunk = engine.facts.block_size, engine.facts.prefill_chunk or 192
+    prefix = workloads.tokens(min(2 * block + 5, workloads.reach - 80))
+    lengths = (1, 2, 9, 30, max(1, block - 20), min(chunk + 9, workloads.reach - 64))
+    prompts = [*map(workloads.tokens, lengths * 4 * workloads.scale), *(prefix + workloads.tokens(3) for _ in range(3))]
+    return [
+        Request(prompt, (64, 24, 48)[row % 3], arrives=2 * row, **workloads.logprobs(FORMS[row % 2]))
+        for row, prompt in enumerate(prompts)
+    ]
+
+
+@requirement(
+    "drafts",
+    variants=DRAFTERS,
+    setup={name: Setup.of([feature], predictable=name != "draft") for name, feature in DRAFTERS.items()},
+    where=lambda scope: scope.model.name == DRAFTS_FOR[scope.variant],
+    cells=shipped_mode,
+    inside=True,
+)
+def test_drafts(engine, reference, workloads, variant):
+    """The output MUST be the model's own, and each draft the reference drafter's, whatever was accepted before it."""
+    completions, leads = [], []
+    for _ in range(MOST_ROUNDS):
+        run = engine.generate(drafted_requests(engine, workloads))
+        assert_served_right(reference.audit(run))
+        completions += run.completions
+        leads += reference.draft_leads(run, variant, features.DRAFTED_TOKENS)
+        if has_enough_drafts(completions, leads):
+            break
+    assert_drafts_right(completions, leads)
+
+
+@requirement("logprob-token-ids", variants=["ngram"], setup=METHODS, stage=Stage.MAY_END_ENGINE)
+def test_logprob_token_ids(engine, reference, workloads):
+    """A request MUST get the logprobs of the tokens that it names, at accepted drafts too."""
+    named = {"logprob_token_ids": tuple(sorted(set(workloads.tokens(4))))}
+    settings = {"presence_penalty": -2.0, "logprobs": len(named["logprob_token_ids"]), **named}
+    assert_served_right(reference.audit(engine.generate([workloads.request(5, 24, **settings) for _ in range(4)])))

@@ -24,7 +24,8 @@ def stated(config):
     values = {name: value for name, value in config.to_dict().items() if name in own}
     rope = values.get("rope_parameters") or {}
     for table in [each for each in rope.values() if isinstance(each, dict)] or [rope] * bool(rope):
-        for name in (*typing.get_type_hints(RopeParameters), "mscale", "mscale_all_dim", "truncate"):
+        scaled = (*typing.get_type_hints(RopeParameters), "mscale", "mscale_all_dim", "truncate")
+        for name in ["partial_rotary_factor"] if table.get("rope_type") == "default" else scaled:
             table.setdefault(name, None)
     return {path: value for path, value in leaves(values) if not any(word in path[-1] for word in NOT_ARITHMETIC)}
 

@@ -238,18 +238,14 @@ def test_a_partial_baseline_is_refused(gate):
     assert_fails(gate("new", baseline=["old"]), "Baseline refused:\n  missing shard 2/2")
 
 
-def test_slower_times_and_a_new_build_are_listed_and_do_not_fail(gate):
+def test_a_new_build_is_listed_and_does_not_fail(gate):
     name = "cpu/llama/eager/bfloat16"
-    write_report("old", [case(LLAMA)], extra=[cell(name, boot=10, median=0.001, worst=0.02)])
-    cells = [cell(name, boot=30, median=0.002, worst=0.5), cell(name), cell(name, boot=90, setup="lora")]
-    cells[1]["steps"] = {}
-    write_report("new", [case(LLAMA)], extra=cells, build={"vllm": "0.33.0"})
+    write_report("old", [case(LLAMA)], extra=[cell(name, boot=10)])
+    write_report("new", [case(LLAMA)], extra=[cell(name, boot=90)], build={"vllm": "0.33.0"})
     status, said = gate("new", baseline=["old"])
     assert status == 0
-    assert f"{name}: boot 30 s, was 10 s (3.0x)" in said
-    assert f"{name}: worst plain step 0.5 s, was 0.02 s (25.0x)" in said
-    assert "median" not in said
     assert "cpu: vllm 0.33.0 against 0.32.0+cpu in the baseline" in said
+    assert "boot" not in said
 
 
 def test_the_gate_imports_nothing_heavy():

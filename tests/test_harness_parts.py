@@ -75,7 +75,9 @@ def test_reports_leave_secrets_out():
         "VLLM_S3_SECRET_ID": "c",
         "VLLM_URL": "https://me:d@example.com",
     }
-    assert reportable(harmless | secret | {"HOME": "/home"}) == harmless
+    found = reportable(harmless | secret | {"HOME": "/home"})
+    assert {name: value for name, value in found.items() if not value.startswith("(withheld, mark ")} == harmless
+    assert "HOME" not in found
 
 
 def test_a_set_up_overrides_the_backend_which_overrides_the_suite():

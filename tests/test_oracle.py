@@ -169,6 +169,20 @@ def test_a_small_fault_fails_and_is_located(spoil, where):
         assert_logprobs_match(served(spoil=spoil), "decode")
 
 
+@quick
+@given(generators, st.sampled_from([0.5, 0.7, 1.6, 2.0]), st.floats(-3.9, 3.9))
+def test_a_repetition_penalty_is_right_at_every_offset_that_rounding_allows(random, penalty, offset):
+    request = Request(tuple(range(VOCABULARY // 2)), 8, repetition_penalty=penalty, logprobs=VOCABULARY)
+    exact = random.normal(0, 1, (8, VOCABULARY)).astype(np.float32)
+    chosen = []
+    for position in range(8):
+        chosen.append(int(process(exact[: position + 1] + offset, request, (*chosen, 0), ())[-1].argmax()))
+    ids = np.argsort(-exact, axis=1)
+    logprobs = Logprobs(ids, np.take_along_axis(log_softmax(exact), ids, axis=1))
+    completion = Completion(request, 0, tuple(chosen), "length", logprobs=logprobs)
+    assert not audit_one(completion, Scores(Score(exact, exact + 1), None), (), ()).wrong_choices
+
+
 def test_a_single_logprob_raises_no_false_alarm_but_can_still_fail():
     for seed in range(200):
         assert_served_right(served(seed, rows=1, length=1, count=1))

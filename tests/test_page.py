@@ -1,24 +1,13 @@
 """The report page in a real browser."""
 
 import os
-import shutil
 
 import pytest
+from browser import start_browser
 from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, cell, many_cases, write_report
 
 from vllm_conformance.cli.reports import gate
 from vllm_conformance.session.views import write_views
-
-try:
-    from selenium import webdriver
-    from selenium.webdriver.support.wait import WebDriverWait
-except ImportError:
-    webdriver = None
-
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1400,1000"
-)
 
 
 class Page:
@@ -38,20 +27,17 @@ class Page:
         return [each.text for each in self.all(selector)]
 
     def wait(self, condition):
+        from selenium.webdriver.support.wait import WebDriverWait
+
         return WebDriverWait(self.driver, 20, poll_frequency=0.05).until(lambda _: condition())
 
 
 @pytest.fixture(scope="module")
 def driver():
-    chromium, chromedriver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (webdriver and chromium and chromedriver):
+    if not (browser := start_browser()):
         refuse = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         refuse("needs the selenium package, and chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in FLAGS.split() + (["--no-sandbox"] if os.geteuid() == 0 else []):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as browser:
+    with browser:
         yield browser
 
 

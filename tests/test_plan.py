@@ -37,7 +37,13 @@ def test_standard_has_every_model_and_the_features_on_llama(listed):
         if model.kinds:
             assert {case.mode for case in own if case.family in model.meant_for} == {"eager", "compile"}
             continue
-        assert {case.mode for case in own} == (CPU_MODES if model.core else CPU_MODES - {"stock"})
+        if model.focused:
+            assert own
+            assert {case.family for case in own} <= set(model.meant_for)
+            continue
+        assert {case.mode for case in own if case.family in CORE_FAMILIES} == (
+            CPU_MODES if model.core else CPU_MODES - {"stock"}
+        )
         assert {case.family for case in own} == {
             *CORE_FAMILIES,
             *model.meant_for,
@@ -87,7 +93,9 @@ def test_the_profiles_cover_a_backends_variants(listed):
 
     assert (models("--profile=smoke"), models("--profile=standard")) == (set(), {"llama"})
     assert models("--profile=release") == {
-        name for name, model in built_in_models().items() if "." not in name and "pooling" not in model.kinds
+        name
+        for name, model in built_in_models().items()
+        if "." not in name and "pooling" not in model.kinds and not model.focused
     }
 
 

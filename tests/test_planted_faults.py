@@ -11,7 +11,9 @@ from running import PLANTED, ROOT, cases, environment, execute, suite
 
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.diagnosis.explain import Explainer
 from vllm_conformance.lab.host import Host
+from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.known import load_known_failures
 
 sys.path.insert(0, str(PLANTED))
@@ -61,6 +63,12 @@ QUICK = [
     ("fp8-cache-ignored", "scheduling.fp8-kv-cache", "fail", "ignored it: fp8-kv-cache.*bytes_per_value=2"),
     ("tensor-parallelism-dropped", "parallel.sampling", "fail", "ignored it: tp2.*ranks=1"),
     ("speculation-dropped", "speculation.greedy-ngram", "fail", "ignored it: ngram.*speculation_method=None"),
+    ("later-drafts-keep-their-position", "speculation.drafts-eagle", "fail", "drafts differ.*in place 2"),
+    ("connector-never-matches", "transfer.saved", "fail", "ignored it: connector.*0 tokens came through"),
+    ("positions-in-16-bits", "kernel.strided-rotary", "fail", "The operator's result differs"),
+    pytest.param(
+        "drafts-skip-bad-words", "combination.with-ngram", "fail", r"is: bad-words \+ ngram", marks=pytest.mark.long
+    ),
     ("nothing-is-drafted", "speculation.greedy-ngram", "fail", "ignored it: ngram.*its steps do not"),
 ]
 
@@ -85,6 +93,14 @@ def test_a_fault_is_caught_and_named(outcome, name, requirement, status, message
     case = outcome(name, requirement)
     assert case["status"] == status, case["message"]
     assert re.search(message, case["message"], re.DOTALL), case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_fault_is_explained_by_its_module_and_one_request(tmp_path):
+    explainer = Explainer(Explanation("case"), tmp_path / "tensors", tries_switches=False)
+    trial("activation-approximated", "llama", "eager", ["parity.decode"], [explainer])
+    assert explainer.explanation.culprit.name == "model.layers.0.mlp.act_fn"
+    assert len(explainer.explanation.traffic) == 1
 
 
 def test_a_skipped_layer_is_named_with_the_line_that_skipped_it(outcome):
@@ -217,7 +233,7 @@ def test_a_batch_is_filled_under_a_scheduler_that_admits_slowly():
 
 def test_every_requirement_has_a_planted_fault_or_a_real_one():
     known = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml")))
-    entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="")]
+    entries = [entry for entry in known.entries if entry.applies_to(PLANTED_IN, device="") and not entry.is_scope]
     patterns = [pattern for entry in entries for pattern in entry.patterns]
     case_ids = suite(
         "list", "--backend=cpu", *(f"--model={name}" for name in ("llama", "llava", "awq", *POOLING))
@@ -229,7 +245,9 @@ def test_every_requirement_has_a_planted_fault_or_a_real_one():
     aimed_at = {each for fault in FAULTS.values() if "fail" in fault.statuses for each in fault.caught_by}
     assert passing
     mended = {each for fault in FAULTS.values() if fault.control for each in fault.caught_by}
-    assert aimed_at >= passing | mended
+    # The rows of `combination` are one check, and no offloading connector runs on the CPU.
+    unplanted = {each for each in (passing | mended) - aimed_at if not each.startswith("combination.")}
+    assert unplanted == {"transfer.offloaded"}
 
 
 def test_the_catalogue_holds_40_mechanisms_and_imports_no_engine():

@@ -3,6 +3,7 @@
 import pytest
 from running import ROOT
 
+from vllm_conformance import cli
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.recipes import Recipe
@@ -49,3 +50,20 @@ def test_a_mistake_is_refused_with_the_file_and_the_cause(tmp_path, old, new, ca
 
 def test_a_built_in_name_does_not_lend_its_known_failures(tmp_path):
     assert read(tmp_path, STORED, "llama.toml").name == "own-llama"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("model.safetensors", "", "give --model the folder"),
+        ("deep.toml", 'model_type = "llama"\n[config]\nx = ' + "[" * 200 + "]" * 200, "nested more deeply"),
+        ("deeper.toml", "x = " + "[" * 5000 + "]" * 5000, "nested more deeply"),
+        ("huge.toml", "#" * (5 << 20), "larger than the limit"),
+    ],
+    ids=["weights", "deep", "deeper", "huge"],
+)
+def test_a_file_that_is_no_recipe_gets_one_line(tmp_path, capsys, name, text, advice):
+    (tmp_path / name).write_text(text)
+    assert cli.main(["list", f"--model={tmp_path / name}"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert advice in line

@@ -131,7 +131,7 @@ def states_in(cache):
                     yield f"layer {index} {kind}", tensor
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("whisper", "jamba")])
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "whisper"])
 @torch.no_grad()
 def test_each_state_that_is_left_from_another_request_moves_a_decode_past_the_bound(name):
     model, (exact, rounded) = model_of(name), exact_and_rounded(name)

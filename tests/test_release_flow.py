@@ -30,6 +30,9 @@ def test_shards_resume_and_baseline(tmp_path):
     assert f"{one}: the report is cut short" in refused.stdout
     cut = (one / "results.jsonl").read_bytes()
     assert suite(*first).returncode == 2
+    other = suite(*first, "--resume", "--no-shipped-failures", env=environment(VLLM_CPU_SGL_KERNEL="0"))
+    assert other.returncode == 2
+    assert "VLLM_CPU_SGL_KERNEL absent against 0; known failures" in other.stdout + other.stderr
     assert suite(*first, "--resume", "--check=parity").returncode == 2
     assert (one / "results.jsonl").read_bytes() == cut
 

@@ -28,6 +28,8 @@ EXPECTED = {
     "bloom/eager/float32/parity.prompt": {"0.32.0": "fail"},
     "llama/eager/float32/parity.prompt": {"0.32.0": "pass"},
     "granitemoehybrid/eager/bfloat16/parity.tokens": {"0.32.0": "crash"},
+    "granitemoehybrid/eager/bfloat16/batch.cached-state-all": {"0.28.0": "crash"},
+    "qwen3_5_text/eager/bfloat16/batch.reused-state": {"0.28.0": "fail", "0.32.0": "pass"},
     "jamba/eager/bfloat16/parity.decode": {"0.32.0": "crash"},
     "llama/eager/bfloat16/structured.schema-bounded-patterns": {"0.32.0": "fail"},
     "llama/eager/bfloat16/structured.schema-xgrammar-bounded-patterns": {"0.28.0": "fail", "0.32.0": "pass"},

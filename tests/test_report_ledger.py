@@ -2,10 +2,12 @@ import json
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, cell, drop_last_lines, write_report
 
+from vllm_conformance import cli
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.results.ledger import Ledger, check_vacant
@@ -139,7 +141,7 @@ def test_line_ends_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
     [
         ("<html>", ":1: not a report"),
         ('{"type": "case"}\n', ":1: not a report"),
-        ('{"type": "run", "format": 2}\n', "newer vllm-conformance"),
+        ('{"type": "run", "format": 3}\n', "newer vllm-conformance"),
         (OPENING + "{oops\n" + OPENING, ":2: a damaged report"),
         (OPENING + "[]\n", ":2: not a JSON object"),
         (OPENING + json.dumps(case(LLAMA, "ok")), "status 'ok'"),
@@ -170,3 +172,14 @@ def test_a_wrong_path_says_what_to_name(tmp_path):
     for path, cause in (("two", "no such folder"), (".", "subfolders"), ("one/results.jsonl", "is a file")):
         with pytest.raises(UsageError, match=cause):
             read_report(tmp_path / path)
+
+
+@pytest.mark.parametrize(
+    ("error", "line"), [(OSError(28, "No space left on device"), "No space left"), (MemoryError(), "out of memory")]
+)
+def test_a_host_that_runs_short_gives_no_verdict(tmp_path, capsys, monkeypatch, error, line):
+    write_report(tmp_path / "one", [case(LLAMA)])
+    monkeypatch.setattr("pathlib.Path.write_text", mock.Mock(side_effect=error))
+    assert cli.main(["gate", str(tmp_path / "one"), f"--output={tmp_path / 'merged'}"]) == 2
+    [said] = capsys.readouterr().err.splitlines()
+    assert line in said

@@ -64,3 +64,30 @@ def test_a_folder_without_python_exits_2(tmp_path, capsys):
 
     assert run([tmp_path]) == 2
     assert "no Python file" in capsys.readouterr().err
+
+
+def chain(depth, calls):
+    """Each method calls the next, with other arguments each time, and the last tests the layer's class."""
+    text = "class Model:\n    def forward(self, x):\n        return self.f0(self.layers[0])\n"
+    for level in range(depth):
+        names = ", ".join(["layer", *(f"a{each}" for each in range(level))])
+        passed = " or ".join(
+            f"self.f{level + 1}({names}, {value})" for value in ("layer", "None", "self", "self.layers")[:calls]
+        )
+        text += f"    def f{level}(self, {names}):\n        return {passed}\n"
+    return f"{text}    def f{depth}(self, layer, *rest):\n        return isinstance(layer, Cross)\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "said"),
+    [
+        (chain(30, 1), 1, "isinstance"),
+        (chain(60, 1), 2, "deeper than the limit"),
+        (chain(14, 4).replace("isinstance", "print"), 2, "limit of 5,000"),
+    ],
+    ids=["deep", "too-deep", "too-many-ways"],
+)
+def test_past_a_limit_it_says_so_and_does_not_pass(tmp_path, capsys, source, status, said):
+    (tmp_path / "model.py").write_text(source)
+    assert run([tmp_path]) == status
+    assert said in "".join(capsys.readouterr())

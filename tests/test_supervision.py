@@ -72,12 +72,16 @@ def test_an_engine_that_can_serve_nothing_is_not_booted_for_each_case(tmp_path):
     assert len(records(tmp_path, "cell")) == 2
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, ending):
-    pids, report = tmp_path / "pids", tmp_path / "report"
+@pytest.mark.parametrize(
+    "ending",
+    [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.long)],
+    ids=["ctrl-c", "kill", "term"],
+)
+def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, tmp_path_factory, ending):
+    pids, report, scratch = tmp_path / "pids", tmp_path / "report", tmp_path_factory.mktemp("t")
     run = subprocess.Popen(
         [*COMMAND, "run", *LLAMA_EAGER, *AROUND_THE_FAULT, "--report", report],
-        env=planted("decode-hangs", PLANTED_PID_FILE=str(pids)),
+        env=planted("decode-hangs", PLANTED_PID_FILE=str(pids), TMPDIR=str(scratch)),
         stdout=subprocess.DEVNULL,
         # A shell leaves Ctrl-C ignored in what it starts in the background.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -91,5 +95,41 @@ def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, e
     assert run.wait(60) != 0
     wait_for(lambda: not any(map(alive, descendants)), 30)
     assert statuses(report) == ["pass"]
-    assert len(records(report, "end")) == (ending == signal.SIGINT)
+    assert len(records(report, "end")) == (ending != signal.SIGKILL)
+    assert "non-default args" in next((report / "logs").glob("*.log")).read_text()
+    assert not list(scratch.glob("vc-*"))
     assert suite("gate", report).returncode == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
+def test_a_run_that_is_ended_while_vllm_imports_leaves_nothing_behind(tmp_path, tmp_path_factory, ending):
+    began, scratch = tmp_path / "began", tmp_path_factory.mktemp("t")
+    (tmp_path / "vllm.py").write_text(f"import time; open({str(began)!r}, 'w'); time.sleep(600)")
+    words = [*COMMAND, "run", *LLAMA_EAGER, "--check=mode", "--report", tmp_path / "report"]
+    run = subprocess.Popen(words, env=environment(tmp_path, TMPDIR=str(scratch)), stdout=subprocess.DEVNULL)
+    try:
+        wait_for(began.exists)
+        descendants = [process.pid for process in psutil.Process(run.pid).children(recursive=True)]
+    finally:
+        run.send_signal(ending)
+    assert run.wait(60) != 0
+    wait_for(lambda: not any(map(alive, descendants)), 30)
+    assert not list(scratch.glob("vc-*"))
+
+
+@pytest.mark.long
+def test_ctrl_c_during_a_boot_keeps_that_boots_log(tmp_path):
+    pids, report = tmp_path / "pids", tmp_path / "report"
+    run = subprocess.Popen(
+        [*COMMAND, "run", *LLAMA_EAGER, "--check=mode", "--report", report],
+        env=planted("boot-hangs", PLANTED_PID_FILE=str(pids)),
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_for(lambda: pids.exists() and pids.read_text())
+    finally:
+        run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 2
+    assert "non-default args" in next((report / "logs").glob("*.log")).read_text()

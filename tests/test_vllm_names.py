@@ -25,11 +25,16 @@ from vllm_conformance.planning.discovery import all_requirements
 ARGUMENTS_OF_SET_UPS = (
     "worker_extension_cls tensor_parallel_size num_gpu_blocks_override kv_cache_dtype hf_overrides speculative_config "
     "enable_lora max_lora_rank max_loras max_cpu_loras enable_prefix_caching block_size "
-    "structured_outputs_config runner pooler_config limit_mm_per_prompt enable_prompt_embeds"
+    "structured_outputs_config runner pooler_config limit_mm_per_prompt enable_prompt_embeds "
+    "pipeline_parallel_size data_parallel_size enable_expert_parallel decode_context_parallel_size "
+    "prefill_context_parallel_size distributed_executor_backend kv_transfer_config enable_sleep_mode load_format"
 )
 # Names that the suite reaches through an object, by the file and class that define them.
 MEMBERS = {
-    ("entrypoints/llm.py", "LLM"): "collective_rpc get_tokenizer get_metrics reset_prefix_cache llm_engine",
+    (
+        "entrypoints/llm.py",
+        "LLM",
+    ): "collective_rpc get_tokenizer get_metrics reset_prefix_cache llm_engine sleep wake_up",
     ("v1/engine/llm_engine.py", "LLMEngine"): (
         "add_request step abort_request remove_lora vllm_config model_config engine_core lora_request "
         "reset_encoder_cache"
@@ -126,6 +131,10 @@ def declared_fields(vllm, file, name):
     return {node.target.id for node in class_in(vllm, file, name).body if isinstance(node, ast.AnnAssign)}
 
 
+def is_module(package, name):
+    return (package / f"{name}.py").exists() or (package / name / "__init__.py").exists()
+
+
 def test_imports(vllm):
     nodes = [node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
     imports = [
@@ -135,7 +144,7 @@ def test_imports(vllm):
     for node in imports:
         path = "/".join(node.module.split(".")[1:])
         file = vllm / f"{path}.py" if (vllm / f"{path}.py").exists() else vllm / f"{path}/__init__.py".lstrip("/")
-        for alias in node.names:
+        for alias in (each for each in node.names if not is_module(vllm / path, each.name)):
             assert alias.name in names_in(ast.parse(file.read_text(encoding="utf-8"))), (
                 node.module,
                 alias.name,
@@ -175,6 +184,7 @@ def test_each_sampling_field_is_covered_or_excused(vllm):
         "abort_after",
         "images",
         "embeddings",
+        "kv_transfer",
     }
     assert used - present == set()
     covered = {name for name in present if f"scheduling.field-{name.replace('_', '-')}" in all_requirements()}

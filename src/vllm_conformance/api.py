@@ -6,6 +6,7 @@ from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import REFUSED, Constraint, Images, Request, Run
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.engine.http.routes import completions_of
+from vllm_conformance.lab.combination import Combination
 from vllm_conformance.oracle.agreement import (
     assert_agrees_with_baseline,
     assert_seeds_repeat,
@@ -22,16 +23,25 @@ from vllm_conformance.oracle.assertions import (
     witness_exposes,
 )
 from vllm_conformance.oracle.beams import search_beams
+from vllm_conformance.oracle.drafts import assert_drafts_right, has_enough_drafts
 from vllm_conformance.oracle.grammar import breach
+from vllm_conformance.oracle.operators import assert_operator_right
 from vllm_conformance.oracle.processing import Mistake
-from vllm_conformance.oracle.proofs import assert_mode_ran, assert_pooled_in_mode, compiled_names
+from vllm_conformance.oracle.proofs import (
+    assert_every_rank_served,
+    assert_mode_ran,
+    assert_nothing_compiled,
+    assert_pooled_in_mode,
+    compiled_names,
+)
 from vllm_conformance.oracle.replies import assert_stream_joins, audit_replies, choices_of, text_of
 from vllm_conformance.oracle.stalls import Timing, assert_no_stall
 from vllm_conformance.oracle.text import is_text_of
 from vllm_conformance.oracle.vectors import assert_vectors_match
 from vllm_conformance.planning import built_in_features as features
+from vllm_conformance.planning import combinations, deployments
 from vllm_conformance.planning.features import Feature, Setup, ignored_option
-from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement
+from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement, shipped_mode
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
@@ -48,6 +58,7 @@ __all__ = [
     "IMAGE_SIZES",
     "REFUSED",
     "Call",
+    "Combination",
     "Constraint",
     "EngineFailure",
     "Feature",
@@ -63,10 +74,14 @@ __all__ = [
     "Unsupported",
     "assert_agrees_with_baseline",
     "assert_distributed_right",
+    "assert_drafts_right",
     "assert_each_distributed_right",
+    "assert_every_rank_served",
     "assert_logprobs_match",
     "assert_mode_ran",
     "assert_no_stall",
+    "assert_nothing_compiled",
+    "assert_operator_right",
     "assert_pooled_in_mode",
     "assert_right_at_each_length",
     "assert_seeds_repeat",
@@ -77,11 +92,14 @@ __all__ = [
     "bad_requests",
     "breach",
     "choices_of",
+    "combinations",
     "compiled_names",
     "completions_of",
+    "deployments",
     "explore",
     "features",
     "for_models_that_are",
+    "has_enough_drafts",
     "ignored_option",
     "is_text_of",
     "keyword_groups",
@@ -97,6 +115,7 @@ __all__ = [
     "scenes",
     "search_beams",
     "serve_together",
+    "shipped_mode",
     "tempted",
     "text_of",
     "witness",

@@ -63,7 +63,11 @@ def trial(planted, model, mode, requirements, plugins=(), options=()):
     ):
         if planted.startswith("fp8-cache-"):  # The emulation needs no AVX-512.
             CPU.limits.lacks.pop("fp8-kv-cache", None)
-        status = cli.main([*arguments, "--no-shipped-failures", f"--report={report}"])
+        if planted.startswith("sleep-"):
+            CPU.limits.lacks.pop("sleep")
+        # A combination steers round the faults that are known, and would otherwise stop at one of those.
+        arguments += [] if requirements[0].startswith("combination.") else ["--no-shipped-failures"]
+        status = cli.main([*arguments, f"--report={report}"])
         if status >= cli.COULD_NOT_ASK:
             raise RuntimeError(f"The suite could not be asked: {arguments}\n{printed.getvalue()}")
         lines = map(json.loads, Path(report, "results.jsonl").read_text().splitlines())

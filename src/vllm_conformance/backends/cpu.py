@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from vllm_conformance.backends.common import DYNAMO, INDUCTOR, RAN_INDUCTOR, TRITON, UNCOMPILED
-from vllm_conformance.backends.declaration import Backend, Limits, Mode
+from vllm_conformance.backends.declaration import Backend, Gap, Limits, Mode
 from vllm_conformance.core.cpu import cpu_flags
 
 
@@ -33,7 +33,12 @@ CPU = Backend(
     probes=(DYNAMO, INDUCTOR),
     limits=Limits(
         head_sizes=(32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512, 576),
-        lacks={} if "avx512f" in cpu_flags() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"},
+        lacks={
+            "context-parallel": "vLLM's CPU attention does not return what the ranks' parts are joined by",
+            "sleep": "vLLM's CPU worker has no device memory to give back",
+            **({} if "avx512f" in cpu_flags() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"}),
+        },
+        gaps=(Gap("vLLM's CPU platform has no kernel for it", trait="sparse"),),
         quantizations_lacked=_quantizations_lacked(cpu_flags()),
     ),
     env={

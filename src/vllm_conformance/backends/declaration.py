@@ -34,6 +34,14 @@ Capability = Literal[
     "prefix-caching",
     "compile-cache",
     "prompt-embeddings",
+    "pipeline-parallel",
+    "data-parallel",
+    "expert-parallel",
+    "context-parallel",
+    "drafting-heads",
+    "kv-connector",
+    "sleep",
+    "weight-reload",
 ]
 CAPABILITIES: tuple[Capability, ...] = get_args(Capability)
 

@@ -85,6 +85,7 @@ HPU = Backend(
     limits=Limits(
         lacks={
             "draft-model": "vllm-gaudi speculates with n-grams and EAGLE only",
+            "pipeline-parallel": "vllm-gaudi lists pipelines as planned, and its runner passes nothing between stages",
             "fp8-kv-cache": "vllm-gaudi's only quantised KV cache is fp8_inc",
         },
         gaps=(

@@ -39,6 +39,7 @@ SPYRE = Backend(
             "lora": "sendnn-inference has no LoRA",
             "ngram-speculation": NO_SPECULATION,
             "draft-model": NO_SPECULATION,
+            "drafting-heads": NO_SPECULATION,
             "fp8-kv-cache": "sendnn-inference keeps an fp8 cache only for fp8 checkpoints",
             "preemption": "sendnn-inference admits a request only when all the blocks that it may need are free",
             "compile-cache": "torch_sendnn keeps the compiled programs, in a cache that vLLM does not count",

@@ -39,7 +39,11 @@ TT = Backend(
             "preemption": "vllm-tt-plugin sizes the KV cache itself, so the suite cannot make it scarce",
             "ngram-speculation": NO_SPECULATION,
             "draft-model": NO_SPECULATION,
-            "tensor-parallel": "tt-metal shards a model itself, and the plugin refuses vLLM's ranks",
+            "drafting-heads": NO_SPECULATION,
+            **dict.fromkeys(
+                ("tensor-parallel", "pipeline-parallel", "expert-parallel", "context-parallel"),
+                "tt-metal shards a model itself, and the plugin refuses vLLM's ranks",
+            ),
             "compile-cache": "tt-metal builds its programs itself, so vLLM has no compiled model to keep",
         },
     ),

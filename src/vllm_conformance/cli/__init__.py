@@ -9,29 +9,49 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance import __version__
 from vllm_conformance.core.cases import PROFILES
-from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.errors import COULD_NOT_ASK as COULD_NOT_ASK
+from vllm_conformance.core.errors import UsageError, one_line
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import CHECKS
+from vllm_conformance.core.secrets import without_secrets
+from vllm_conformance.core.version import version as suite_version
 
-COULD_NOT_ASK = 2
 PYTEST_USAGE_ERROR = 4
 BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
     try:
+        _supersede(sys.argv[1:] if argv is None else argv)
+        arguments = _parser().parse_args(argv)
         status: int = arguments.command(arguments)
         sys.stdout.flush()
-    except UsageError as error:
-        print(f"vllm-conformance: {error}", file=sys.stderr)
-        return COULD_NOT_ASK
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except (OSError, MemoryError, UsageError) as error:
+        print(f"vllm-conformance: {without_secrets(one_line(error))}", file=sys.stderr)
+        return COULD_NOT_ASK
     return status
+
+
+def _supersede(words: Sequence[str]) -> None:
+    """Before anything can go wrong, a misspelt option included, the results that are to be replaced stop counting."""
+    from vllm_conformance.results.files import RESULTS, supersede_views
+
+    early = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
+    for name in ("report", "output"):
+        early.add_argument(f"--{name}", type=Path, nargs="?")
+    given, rest = early.parse_known_args(words)
+    if {"-h", "--help"} & {*rest}:
+        return
+    if rest[:1] == ["run"] and given.report and "--overwrite" in rest:
+        from vllm_conformance.results.ledger import supersede
+
+        supersede(given.report)
+    elif rest[:1] == ["gate"] and given.output and not (given.output / RESULTS).exists():
+        supersede_views(given.output)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Conformance tests for vLLM's hardware backends.",
         epilog="Exit status: 0 holds, 1 does not hold, 2 or more could not be asked.",
     )
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=suite_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Any, help: str, options: dict[str, dict[str, Any]]) -> argparse.ArgumentParser:
@@ -51,7 +71,9 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = add("run", _run, "run the checks on the installed vLLM", SELECTORS | RUN_OPTIONS)
-    run.add_argument("--jobs", type=int, default=1, metavar="N", help="models to test at once, one engine a device")
+    run.add_argument(
+        "--jobs", type=int, metavar="N", help="models to test at once (default: 2 for tiny models on the CPU, else 1)"
+    )
     add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
     add("doctor", _doctor, "say what is installed, which backend is active and what is missing", {})
     checkpoint = add(
@@ -67,20 +89,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     gate.add_argument("--require", type=str.lower, choices=PROFILES, help="demand this profile's whole case list")
     gate.add_argument("--output", type=Path, metavar="DIR", help="write the merged page, JUnit XML and summary here")
+    gate.add_argument(
+        "--known-failures", type=Path, action="append", default=[], metavar="FILE", help="apply these entries too"
+    )
     show = add("show", _show, "print saved reports, partial ones too", {})
     show.add_argument("--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal")
     draft = add("draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {})
     for reader in (gate, show, draft):
         reader.add_argument("reports", type=Path, nargs="+", metavar="DIR")
+    explain = add("explain", _explain, "find the smallest traffic, the switch and the module behind a failure", {})
+    export = add("export", _export, "write a reproduction of a failure that needs vLLM alone", {})
+    export.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+    for diagnosing in (explain, export):
+        diagnosing.add_argument("report", type=Path, metavar="DIR")
+        diagnosing.add_argument("case", metavar="CASE_ID")
     scan = add("scan", _scan, "find dispatch on a layer's class in model source", {})
     scan.add_argument("paths", type=Path, nargs="+", metavar="PATH")
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
     import pytest
 
-    if arguments.jobs < 1:
+    from vllm_conformance.cli.jobs import default_jobs
+
+    jobs = default_jobs(vars(arguments)) if arguments.jobs is None else arguments.jobs
+    if jobs < 1:
         raise UsageError("--jobs must be 1 or more")
     # The user's folder and stack may hold pytest settings and plugins that were never meant for this run.
     words = [
@@ -94,7 +128,7 @@ def _run(arguments: argparse.Namespace) -> int:
         "--import-mode=importlib",
     ]
     words += ["-p", "vllm_conformance.plugin", "-p", "no:cacheprovider"]
-    words += ["-p", "xdist.plugin", "-n", str(arguments.jobs)] if arguments.jobs > 1 else []
+    words += ["-p", "xdist.plugin", "-n", str(jobs)] if jobs > 1 else []
     for name in SELECTORS | RUN_OPTIONS:
         given = getattr(arguments, name)
         for value in given if isinstance(given, list) else [given]:
@@ -102,15 +136,16 @@ def _run(arguments: argparse.Namespace) -> int:
                 words.append(f"--vc-{name}" if value is True else f"--vc-{name}={value}")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     os.environ.pop("PYTEST_ADDOPTS", None)
-    status = int(pytest.main(words))
+    status = int(pytest.main(words, plugins=list(plugins)) if plugins else pytest.main(words))
     return COULD_NOT_ASK if status == PYTEST_USAGE_ERROR else status
 
 
 def _list(arguments: argparse.Namespace) -> int:
     from vllm_conformance.planning.plan import idle_selectors, plan
     from vllm_conformance.planning.selection import select
+    from vllm_conformance.results.hindsight import with_hindsight
 
-    selection = select(vars(arguments))
+    selection = with_hindsight(select(vars(arguments)), arguments.baseline)
     sys.stderr.writelines(f"{warning}\n" for warning in idle_selectors(selection))
     sys.stdout.writelines(f"{case.id}\n" for case in plan(selection))
     return 0
@@ -136,8 +171,8 @@ def _gate(arguments: argparse.Namespace) -> int:
 
         return required_cases(backend, arguments.require, revision)
 
-    profile = arguments.require
-    return gate(arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output)
+    profile, files = arguments.require, arguments.known_failures
+    return gate(arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output, files)
 
 
 def _show(arguments: argparse.Namespace) -> int:
@@ -150,6 +185,22 @@ def _draft(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.reports import draft
 
     return draft(arguments.reports)
+
+
+def run_with_plugins(words: Sequence[str], plugins: Sequence[object]) -> int:
+    return _run(_parser().parse_args(words), plugins)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    from vllm_conformance.cli.diagnose import explain
+
+    return explain(run_with_plugins, arguments.report, arguments.case)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from vllm_conformance.cli.diagnose import export
+
+    return export(run_with_plugins, arguments.report, arguments.case, arguments.output)
 
 
 def _scan(arguments: argparse.Namespace) -> int:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.gate.coverage import RequiredCases
+from vllm_conformance.gate.devices import tell_devices_apart
+from vllm_conformance.gate.excusing import excuse
 from vllm_conformance.gate.rule import rule
-from vllm_conformance.results.files import RESULTS
+from vllm_conformance.results.files import RESULTS, supersede_views
+from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.known.draft import draft as draft_entries
-from vllm_conformance.results.reader import Report, read_report
+from vllm_conformance.results.reader import Report, read_reports
 from vllm_conformance.views.folder import write_ruling
 from vllm_conformance.views.junit import junit_xml
 from vllm_conformance.views.page import html_page
@@ -28,11 +32,17 @@ def gate(
     required: RequiredCases | None = None,
     profile: str | None = None,
     output: Path | None = None,
+    known_failures: Sequence[Path] = (),
 ) -> int:
     if output is not None and (output / RESULTS).exists():
         raise UsageError(f"{output} holds a run's own report; name another folder for the merged views")
-    reports = _read_all(directories)
-    ruling = rule(reports, [read_report(each) for each in baseline], required, profile)
+    if output is not None:
+        supersede_views(Path(output))
+    known, reports, earlier = load_known_failures(known_failures), _read_all(directories), read_reports(baseline)
+    for report in reports if known_failures else ():
+        excuse(report, known, _standard_cases, date.today())
+    tell_devices_apart(reports, earlier)
+    ruling = rule(reports, earlier, required, profile)
     _print(terminal_summary(reports, ruling))
     if output is not None:
         write_ruling(output, reports, ruling)
@@ -41,6 +51,7 @@ def gate(
 
 def show(directories: Sequence[Path], style: Style = "terminal") -> int:
     reports = _read_all(directories)
+    tell_devices_apart(reports)
     ruling = rule(reports, some_shards=True)
     match style:
         case "terminal":
@@ -62,6 +73,13 @@ def draft(directories: Sequence[Path]) -> int:
     return 0
 
 
+def _standard_cases(backend: str) -> list[str]:
+    from vllm_conformance.backends import known_backends
+    from vllm_conformance.planning.plan import whole_profile
+
+    return whole_profile(backend, "standard") if backend in known_backends() else []
+
+
 def _print(text: str) -> None:
     # TOML, XML and the page are UTF-8 whatever the runner's locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -72,4 +90,4 @@ def _print(text: str) -> None:
 def _read_all(directories: Sequence[Path]) -> list[Report]:
     if not directories:
         raise UsageError("name at least one report folder")
-    return [read_report(directory) for directory in directories]
+    return read_reports(directories)

@@ -6,7 +6,10 @@ import hashlib
 import importlib.util
 import json
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
+
+from vllm_conformance.core.paths import CHECKS, FIXTURES, PACKAGE
 
 BLOCK_BYTES = 2**20
 
@@ -25,11 +28,27 @@ def files_digest(files: Iterable[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
+def source_files(packages: set[str]) -> dict[str, Path]:
+    """By their names from the package down."""
+    files: dict[str, Path] = {}
+    for spec in filter(None, map(importlib.util.find_spec, sorted(packages))):
+        sources = {
+            str(file.relative_to(folder.parent)): file
+            for folder in map(Path, spec.submodule_search_locations or ())
+            for file in sorted(folder.rglob("*"))
+            if file.suffix in (".py", ".so")
+        }
+        files |= sources or {spec.name: Path(getattr(spec.loader, "archive", str(spec.origin)))}
+    return files
+
+
 def source_digest(packages: set[str]) -> str:
     """Tells apart builds that share a version number, such as an editable install before and after a patch."""
-    files: list[Path] = []
-    for spec in filter(None, map(importlib.util.find_spec, packages)):
-        folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
-        sources = [file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".so")]
-        files += sources or [Path(getattr(spec.loader, "archive", str(spec.origin)))]
-    return files_digest(files)
+    return files_digest(source_files(packages).values())
+
+
+@cache
+def suite_digest() -> str:
+    """Of the code, the checks and their data. The shipped known failures are told apart by a digest of their own."""
+    files = {*PACKAGE.rglob("*.py"), *CHECKS.rglob("*.py"), *FIXTURES.rglob("*.toml")}
+    return json_digest(sorted(files_digest([file]) for file in files if file.parent.name != "known-failures"))

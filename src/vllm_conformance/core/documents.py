@@ -16,9 +16,27 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-__all__ = ["converted", "tomllib", "typed_table"]
+__all__ = ["TOO_DEEP", "converted", "shallow", "tomllib", "typed_table"]
+
+MOST_LEVELS = 32
+TOO_DEEP = f"nested more deeply than the limit, {MOST_LEVELS} levels"
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
+
+
+def shallow(document: Any) -> Any:
+    """Raises ValueError for one that is nested so deeply that later code would run out of stack on it."""
+    level = [document]
+    for _ in range(MOST_LEVELS + 1):
+        level = [
+            inner
+            for each in level
+            if isinstance(each, dict | list)
+            for inner in (each.values() if isinstance(each, dict) else each)
+        ]
+    if level:
+        raise ValueError(TOO_DEEP)
+    return document
 
 
 def typed_table(table: Mapping[str, Any], shape: type[Shape], noun: str = "field") -> Shape:

@@ -6,12 +6,18 @@ from typing import ClassVar
 
 from vllm_conformance.core.cases import Status
 
+# The exit status of a UsageError.
+COULD_NOT_ASK = 2
 NOT_WITH_SPECULATION = "vLLM takes neither logit_bias nor min_p under speculative decoding, and the check needs one."
 NO_INSIDE = "The check needs an engine's steps or probes, which a server does not show."
 
 
 class UsageError(Exception):
-    """The question could not be asked: a bad argument or a bad file. Exit status 2."""
+    """The question could not be asked: a bad argument or a bad file."""
+
+
+class OutOfTime(BaseException):
+    """The run's time budget ended during a case. It is no Exception, so that no check takes it for an answer."""
 
 
 class Outcome(Exception):
@@ -40,8 +46,15 @@ class Unsupported(Outcome):
     status = "unsupported"
 
 
+class Refused(Unsupported):
+    """At boot, vLLM turned down an optional feature in so many words."""
+
+
 class EngineFailure(Outcome):
     """The engine gave no answer."""
+
+    # The innermost one outside vLLM's plumbing, if its log shows a stack.
+    frame = ""
 
 
 class Crash(EngineFailure):
@@ -54,3 +67,12 @@ class Timeout(EngineFailure):
 
 class Blocked(EngineFailure):
     status = "blocked"
+
+
+def one_line(error: OSError | MemoryError | UsageError) -> str:
+    """Why the run could not be made."""
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "the host is out of memory"
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

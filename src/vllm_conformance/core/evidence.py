@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from vllm_conformance.core.errors import Unproved
 
@@ -14,6 +15,8 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     measurements: dict[str, float] = field(default_factory=dict)
     plot: dict[str, Any] | None = None
+    # Of a combination: the features that served together, that fail together, or that vLLM refuses together.
+    meetings: list[dict[str, Any]] = field(default_factory=list)
 
 
 _current = Evidence()
@@ -44,3 +47,7 @@ def measure(name: str, value: float) -> None:
 
 def plot(x: str, y: str, values: list[float], limit: float) -> None:
     _current.plot = {"x": x, "y": y, "limit": limit, "values": [float(f"{value:.3g}") for value in values]}
+
+
+def meeting(outcome: Literal["right", "wrong", "refused"], parts: Iterable[str]) -> None:
+    _current.meetings.append({"outcome": outcome, "of": sorted(parts)})

@@ -26,6 +26,11 @@ SELECTORS: dict[str, dict[str, Any]] = {
     "check": {**_REPEATABLE, "metavar": "FAMILY", "help": "a family, or one requirement as FAMILY.NAME"},
     "profile": {"default": "standard", "metavar": "NAME", "help": "smoke, standard (the default) or release"},
     "shard": {"metavar": "I/N", "help": "the I-th of N shares of the plan, from 1"},
+    "baseline": {
+        **_REPEATABLE,
+        "metavar": "DIR",
+        "help": "an earlier report: its times even out the shards, and its failures come first in a time budget",
+    },
     "seed": {
         "type": int,
         "default": 0,
@@ -46,6 +51,11 @@ RUN_OPTIONS: dict[str, dict[str, Any]] = {
     "report": {"metavar": "DIR", "help": "where the report goes (default: a new folder in the cache)"},
     "overwrite": {**_FLAG, "help": "replace the report in that folder"},
     "resume": {**_FLAG, "help": "finish the report in that folder, running only its unfinished cells"},
+    "time-budget": {
+        "type": float,
+        "metavar": "MINUTES",
+        "help": "run the likeliest failures first, stop on time, and say what was left out",
+    },
     "boot-timeout": {
         "type": float,
         "default": 1800.0,

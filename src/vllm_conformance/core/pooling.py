@@ -15,8 +15,6 @@ class PoolingRequest:
     # Where the document begins, in a query and a document that are ranked as a pair.
     second_segment: int | None = None
     images: Images | None = None
-    # The engine step before which it arrives.
-    arrives: int = 0
 
     def __str__(self) -> str:
         settings = (f", {name}={value}" for name, value in vars(self).items() if value and name != "prompt")

@@ -33,6 +33,8 @@ class Adapter:
     path: str
     seed: int
     reload: bool = False
+    # It changes the output layer too.
+    adapts_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Request:
     images: Images | None = None
     # The engine gets these float32 rows in place of the prompt's tokens, of which they are the embeddings.
     embeddings: bytes | None = None
+    # vLLM's `kv_transfer_params`, as JSON.
+    kv_transfer: str | None = None
 
     def __post_init__(self) -> None:
         # A check may give any sequence, or a dict of biases as vLLM takes it.
@@ -152,7 +156,7 @@ class Request:
         return f"{len(self.prompt)}-token prompt, {settings}"
 
 
-_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings")
+_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
 
@@ -192,6 +196,8 @@ class Completion:
     cached_tokens: int = 0
     # What the engine made of a prompt with images.
     expanded_prompt: tuple[int, ...] | None = None
+    # What a connector wants passed on to the engine that decodes, as JSON.
+    kv_transfer: str | None = None
 
     def __str__(self) -> str:
         return f"request {self.row} ({self.request})"

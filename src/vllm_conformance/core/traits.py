@@ -2,5 +2,7 @@
 
 from typing import Literal, get_args
 
-Trait = Literal["encoder-decoder", "moe", "mla", "recurrent", "gated-delta", "alibi", "quantized", "vision", "pooling"]
+Trait = Literal[
+    "encoder-decoder", "moe", "mla", "sparse", "recurrent", "gated-delta", "alibi", "quantized", "vision", "pooling"
+]
 TRAITS: tuple[Trait, ...] = get_args(Trait)

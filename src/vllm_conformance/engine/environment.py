@@ -9,12 +9,15 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from vllm_conformance.core.digests import json_digest
+from vllm_conformance.core.secrets import SECRET_NAME, is_secret
+from vllm_conformance.core.secrets import WITHHELD as WITHHELD
 
 FORCED = {
     # By default vLLM reports usage, and looks for a route to the outside.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
 }
 # Tiny models gain nothing from more threads, and lose much on a large host.
 MOST_THREADS = 4
@@ -26,14 +29,17 @@ RELEVANT = re.compile(
 NO_SWITCH = re.compile(
     r"(CI|GITHUB|GITLAB|ACTIONS|BUILDKITE|JENKINS|HUDSON|GIT|SLURM|PYTEST|TOX|SSH|XDG|TERM|TMUX)(_|$)"
     r"|(BUILD|JOB|RUNNER)_(ID|NUMBER|NAME|TAG|URL|DISPLAY_NAME|TEMP|TRACKING_ID|WORKSPACE)$"
-    r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED|MASTER_PORT)$"
+    r"|(_|PWD|OLDPWD|SHLVL|HOSTNAME|COLUMNS|LINES|WORKSPACE|EXECUTOR_NUMBER|PYTHONHASHSEED|\w+_PORT)$"
     r"|\w*VISIBLE_(DEVICES|MODULES)$"
 )
-WITHHELD = "(withheld)"
-SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS(?!_CONFIG)|PWD|CREDENTIAL|CREDENTIALS|AUTH|HEADERS)(_|$)"
+# A report shows the values of these, and of any whose value is a small number or a yes or no.
+HARMLESS = re.compile(
+    r"VLLM_(PLUGINS|LOGGING_LEVEL|TARGET_DEVICE|HOST_IP|CPU_OMP_THREADS_BIND|WORKER_MULTIPROC_METHOD)$|MODEL_IMPL_TYPE$"
+    r"|JAX_PLATFORMS$|PYTHONPATH$|LD_PRELOAD$|\w*VISIBLE_(DEVICES|MODULES)$"
 )
-SECRET_VALUE = re.compile(r"://[^/\s]*@|(key|token|secret|password|signature)[\"']?\s*[=:]", re.IGNORECASE)
+PLAIN_VALUE = re.compile(r"|-?\d{1,6}(\.\d+)?|true|false|yes|no|on|off|auto|all|none", re.IGNORECASE)
+# These say where a run took place, and not what it ran.
+OF_THE_HOST = re.compile(r"OMP_NUM_THREADS$|PYTHONPATH$|\w+_(DIR|ROOT|PATH|HOME|FILE|LOGS|ADDR|IP|IFNAME)$")
 
 
 def base_environment(workers: int) -> dict[str, str]:
@@ -59,16 +65,25 @@ def graph_tag(environment: Mapping[str, str], device: str) -> str:
     return json_digest([{name: value for name, value in environment.items() if not NO_SWITCH.match(name)}, device])
 
 
-def is_secret(name: str, value: str) -> bool:
-    return bool(SECRET_NAME.search(name.upper()) or SECRET_VALUE.search(value))
-
-
 def reportable(environment: Mapping[str, str], declared: Container[str] = ()) -> dict[str, str]:
+    """Any other value becomes a mark, which shows a change and is too short to test a guess against."""
+
+    def is_shown(name: str, value: str) -> bool:
+        return bool(name in declared or HARMLESS.match(name) or PLAIN_VALUE.fullmatch(value)) and not is_secret(
+            name, value
+        )
+
     return {
-        name: value
+        name: value if is_shown(name, value) else f"(withheld, mark {json_digest([name, value])[:4]})"
         for name, value in sorted(environment.items())
-        if (name in declared or RELEVANT.match(name)) and not is_secret(name, value)
+        if name in declared or RELEVANT.match(name)
     }
+
+
+def switches_in(variables: Mapping[str, str]) -> dict[str, str]:
+    """Of what a report shows, the part that two runs must share to be one."""
+    incidental = (NO_SWITCH.match, OF_THE_HOST.match, SECRET_NAME.search)
+    return {name: value for name, value in variables.items() if not any(test(name) for test in incidental)}
 
 
 def shown(name: str, value: object) -> Any:

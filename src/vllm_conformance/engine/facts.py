@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_conformance.core.traffic import Floats
 from vllm_conformance.probes import Compilation
 
 # The capabilities that a platform is asked about at boot.
 REFUSABLE = ("prompt-logprobs", "seeds")
+PARALLELISMS = ("tensor", "pipeline", "data", "decode-context", "prefill-context")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Stack:
     unmet_needs: tuple[str, ...] = ()
     # What stands in for the device; empty on real hardware.
     rehearsal: str = ""
+    # A checksum for each source file of vLLM and its plugins.
+    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -72,8 +77,11 @@ class Rank:
     attention_backends: tuple[str, ...] = ()
     kv_cache_bytes_per_value: int | None = None
     tensor_parallel_size: int | None = None
+    # The size of each other group that it belongs to, by kind of parallelism.
+    groups: dict[str, int] = field(default_factory=dict)
     # The classes that serve its quantised layers.
     quantized_kernels: tuple[str, ...] = ()
+    custom_ops: tuple[str, ...] = ()
     # The source files of the model's modules.
     model_files: tuple[str, ...] = ()
     # The model asks vLLM not to save it once compiled.
@@ -106,6 +114,17 @@ class EngineFacts:
     grammar_engine: str = "auto"
     quantization: str | None = None
     takes_embeddings: bool = False
+    # How many ranks each kind of parallelism spans, if more than one.
+    parallel: dict[str, int] = field(default_factory=dict)
+    # The class that drives the workers, and the connector that the scheduler has built.
+    executor: str = ""
+    connector: str = ""
+    can_sleep: bool = False
+    state_cache_mode: str = ""
+    async_scheduling: bool = False
+    # The operators that run in the platform's own version, and the compiler's optional passes that are on.
+    custom_ops: tuple[str, ...] = ()
+    compiler_passes: tuple[str, ...] = ()
     # The batch sizes that device graphs were captured at.
     capture_sizes: tuple[int, ...] = ()
     # The platform's own words for each capability that it refuses in a request.
@@ -132,6 +151,19 @@ class EngineFacts:
             "kv_cache_bytes_per_value": self.kv_cache_bytes_per_value,
             **plain,
         }
+
+
+def parallel_sizes(settings: Mapping[str, Any]) -> dict[str, int]:
+    """From vLLM's arguments, or from its configuration, which has the same names."""
+    sizes = {kind: settings.get(f"{kind.replace('-', '_')}_parallel_size") or 1 for kind in PARALLELISMS}
+    sizes["expert"] = sizes["tensor"] * sizes["data"] if settings.get("enable_expert_parallel") else 1
+    return {kind: size for kind, size in sizes.items() if size > 1}
+
+
+def devices_for(arguments: Mapping[str, Any]) -> int:
+    """The other kinds share out ranks that are there already."""
+    sizes = parallel_sizes(arguments)
+    return math.prod(sizes.get(kind, 1) for kind in ("tensor", "pipeline", "data", "prefill-context"))
 
 
 def _listed(names: Iterable[str]) -> str | None:
@@ -175,3 +207,15 @@ class WrappingTrial:
     raised: str = ""
     # Source lines, as PATH:LINE: TEXT, where the wrapped pass took another turn.
     lines: tuple[str, ...] = field(default=())
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One call of an operator. By row: its RMS distance from fp64, and that of plain arithmetic in its dtype."""
+
+    what: str
+    errors: Floats
+    noise: Floats
+    # The class and the function that ran, and what was wrong beyond the values.
+    operator: str
+    fault: str = ""

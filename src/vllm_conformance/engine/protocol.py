@@ -12,6 +12,7 @@ from vllm_conformance.engine.facts import (
     EngineFacts,
     GivenArguments,
     Rank,
+    Sampled,
     ServedLayer,
     Stack,
     WrappingTrial,
@@ -44,6 +45,18 @@ class Generate(Question[Run]):
     # Record what ran on each rank in each step.
     watch: bool = False
     keep_prefixes: bool = False
+    # Before each of these steps, the prefix cache is reset, which sends every running request back to wait.
+    resets: tuple[int, ...] = ()
+
+
+class Sleep(Question[bool]):
+    """Sleep and wake again. The answer is whether the engine said in between that it slept."""
+
+    level: int
+
+
+class ReloadWeights(Question[None]):
+    folder: str
 
 
 class Pool(Question[PoolingRun]):
@@ -104,6 +117,30 @@ class Layers(RankQuestion[list[ServedLayer]]):
     pass
 
 
+class StartCapture(RankQuestion[None]):
+    pass
+
+
+class EndCapture(RankQuestion[str]):
+    """Write what was captured into the folder, and name the file."""
+
+    folder: str
+
+
+class TryOperator(RankQuestion[list[Sampled]]):
+    name: str
+    seed: int
+
+
+class FeedAttention(RankQuestion[None]):
+    # For each request: the token that its prompt repeats, its prompt's length and its output's.
+    requests: list[tuple[int, int, int]]
+
+
+class JudgeAttention(RankQuestion[list[Sampled]]):
+    pass
+
+
 class Attach(RankQuestion[Rank]):
     """Warmup has ended: build the probes."""
 
@@ -145,8 +182,21 @@ class EndTrial(RankQuestion[WrappingTrial]):
 
 ImporterQuestion = InspectStack | ProbeToolchain
 # The pytest process asks these of the ranks. The engine's own process asks the rest.
-ProbeQuestion = Compilations | BlindProbes | CacheLimitHits | ProvokeCacheLimit | Layers
-EngineQuestion = Boot | Generate | Pool | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
+ProbeQuestion = (
+    Compilations
+    | BlindProbes
+    | CacheLimitHits
+    | ProvokeCacheLimit
+    | Layers
+    | StartCapture
+    | EndCapture
+    | TryOperator
+    | FeedAttention
+    | JudgeAttention
+)
+EngineQuestion = (
+    Boot | Generate | Pool | Sleep | ReloadWeights | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
+)
 WorkerQuestion = (
     ProbeQuestion
     | Attach

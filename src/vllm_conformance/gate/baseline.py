@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm_conformance.gate.verdict import describe, differences
+from vllm_conformance.gate.verdict import describe
+from vllm_conformance.results.identity import differences, disagreements
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import FAILURES, Record
-
-# A time is listed only past both the ratio and its floor, below which shared machines differ anyway.
-SLOWER_RATIO = 1.5
-BOOT_FLOOR_SECONDS = 2.0
-STEP_FLOOR_SECONDS = 0.005
 
 
 @dataclass
@@ -21,18 +17,20 @@ class Comparison:
     vanished: list[str] = field(default_factory=list)
     turned_unsupported: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
-    slower: list[str] = field(default_factory=list)
+    compared: int = 0
     build_changes: list[str] = field(default_factory=list)
 
 
 def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison:
-    comparison = Comparison(slower=_slower(baseline, reports), build_changes=_build_changes(baseline, reports))
+    comparison = Comparison(build_changes=_build_changes(baseline, reports))
     current = {case["id"]: case for report in reports for case in report.cases}
     earlier = {case["id"]: case["status"] for report in baseline for case in report.cases}
+    comparison.compared = len(current.keys() & earlier.keys())
+    left_out = {case_id for report in reports for case_id in report.left_out}
     for case_id, was in earlier.items():
         case = current.get(case_id)
         if case is None:
-            comparison.vanished.append(f"{case_id} (was {was})")
+            comparison.vanished += [] if case_id in left_out else [f"{case_id} (was {was})"]
         elif case["status"] == was:
             continue
         elif case["status"] == "unsupported":
@@ -50,38 +48,26 @@ def builds(reports: Sequence[Report]) -> dict[str, Record]:
     return {each["backend"]: each["build"] for each in environments if each.get("backend")}
 
 
+def described(baseline: Sequence[Report]) -> str:
+    environments = (each for report in baseline for each in report.environments if each.get("backend"))
+    stacks = dict.fromkeys(f"vLLM {each['build'].get('vllm')} on {each.get('device')}" for each in environments)
+    seeds = dict.fromkeys(str(report.selection.get("seed")) for report in baseline)
+    return (
+        f"{' and '.join(stacks)}, seed {' and '.join(seeds)}, run on {min(report.started for report in baseline)[:10]}"
+    )
+
+
 def _build_changes(baseline: Sequence[Report], reports: Sequence[Report]) -> list[str]:
-    earlier = builds(baseline)
-    return [
-        f"{backend}: {change} in the baseline"
-        for backend, build in builds(reports).items()
-        for change in differences(build, earlier.get(backend, build))
-    ]
-
-
-def _slower(baseline: Sequence[Report], reports: Sequence[Report]) -> list[str]:
-    earlier = _longest_times(baseline)
+    earlier, now = (
+        {each["backend"]: (report, each) for report in side for each in report.environments if each.get("backend")}
+        for side in (baseline, reports)
+    )
     lines = []
-    for (engine, what), seconds in _longest_times(reports).items():
-        was = earlier.get((engine, what))
-        floor = BOOT_FLOOR_SECONDS if what == "boot" else STEP_FLOOR_SECONDS
-        if was and seconds >= was * SLOWER_RATIO and seconds - was >= floor:
-            lines.append(f"{engine}: {what} {seconds:.4g} s, was {was:.4g} s ({seconds / was:.1f}x)")
-    return lines
-
-
-def _longest_times(reports: Sequence[Report]) -> dict[tuple[str, str], float]:
-    longest: dict[tuple[str, str], float] = {}
-    for cell in (cell for report in reports for cell in report.cells):
-        setup = cell.get("setup") or "plain"
-        engine = cell["cell"] if setup == "plain" else f"{cell['cell']} ({setup})"
-        for what, seconds in _times(cell):
-            longest[engine, what] = max(seconds or 0, longest.get((engine, what), 0))
-    return longest
-
-
-def _times(cell: Record) -> Iterator[tuple[str, float | None]]:
-    yield "boot", cell.get("boot_seconds")
-    for traffic, times in (cell.get("steps") or {}).items():
-        for measure in ("median", "worst"):
-            yield f"{measure} {traffic} step", times.get(measure)
+    for backend in now.keys() & earlier.keys():
+        (report, environment), (old_report, old) = now[backend], earlier[backend]
+        if not (environment.get("identity") and old.get("identity")):
+            environment, old = (each | {"identity": None} for each in (environment, old))
+        chosen = ({name: each.selection.get(name) for name in ("seed", "profile")} for each in (report, old_report))
+        changes = [*disagreements(environment, old), *differences(*chosen)]
+        lines += [f"{backend}: {change} in the baseline" for change in changes]
+    return sorted(lines)

@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, differences, proves_something
+from vllm_conformance.gate.devices import MARK
+from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, proves_something
+from vllm_conformance.results.identity import differences
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import Record, to_json
 from vllm_conformance.results.text import counted, some_of
@@ -46,6 +48,8 @@ def missing_shards(reports: Sequence[Report]) -> list[str]:
         line += f" of the run in {some_of([str(report.directory) for report in run])}"
         for other_total, (other, *_) in incomplete:
             changes = differences({**run[0].selection, "shards": total}, {**other.selection, "shards": other_total})
+            if devices := [name for name in _active_backends(other) - _active_backends(run[0]) if MARK in name]:
+                changes.append(f"it ran on {devices[0].partition(MARK)[2]}")
             if changes:
                 line += f"; {other.directory} belongs to another run ({'; '.join(changes)})"
                 break
@@ -58,11 +62,17 @@ def shortfalls(reports: Sequence[Report], profile: str, required: RequiredCases)
     recorded = {case["id"] for report in reports for case in report.cases}
     lines = []
     for backend, revision in revisions_run(reports).items():
-        if absent := [case_id for case_id in required(backend, revision) if case_id not in recorded]:
+        whole = (f"{backend}/{each.partition('/')[2]}" for each in required(backend.partition(MARK)[0], revision))
+        if absent := [case_id for case_id in whole if case_id not in recorded]:
             lines.append(
                 f"{backend}: at revision {revision}, the {profile} profile requires "
                 f"{counted(len(absent), 'more case')}: {some_of(absent)}"
             )
+    lines += [
+        f"{report.directory}: a run with a time budget satisfies no profile"
+        for report in reports
+        if report.selection.get("time_budget")
+    ]
     if profile == "release":
         # Selectors can widen a smaller profile to the same ids, but not to the same samples.
         lines += [
@@ -118,7 +128,8 @@ def _sharded_runs(reports: Sequence[Report]) -> Iterator[tuple[int, list[Report]
     for (total, _), shards in alike.items():
         # The same command on two kinds of hardware makes two runs with one selection.
         stacks = [_active_backends(shard) for shard in shards]
-        if shards[0].selection.get("backends") or not any(stacks):
+        by_device = any(MARK in name for own in stacks for name in own)
+        if (shards[0].selection.get("backends") and not by_device) or not any(stacks):
             yield total, shards
             continue
         for backend in sorted(set().union(*stacks)):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vllm_conformance.gate.baseline import builds, compare
+from vllm_conformance.core.cases import CaseId
+from vllm_conformance.gate.baseline import Comparison, builds, compare, described
 from vllm_conformance.gate.conformance import conformance, not_proved
 from vllm_conformance.gate.coverage import (
     RequiredCases,
@@ -13,10 +14,13 @@ from vllm_conformance.gate.coverage import (
     revisions_run,
     shortfalls,
 )
-from vllm_conformance.gate.verdict import caveats, surprises
+from vllm_conformance.gate.verdict import by_cause, caveats, omissions, surprises
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import to_json
 from vllm_conformance.results.ruling import Answer, Ruling, Section
+from vllm_conformance.results.text import counted, some_of
+
+_MOST_CAUSES = 100
 
 
 def rule(
@@ -42,31 +46,46 @@ def rule(
         scope = f"of shard {', '.join(f'{number}/{total}' for number, total in shards)} only, {scope}"
 
     unexpected = surprises(reports)
+    comparison = compare(baseline, reports) if baseline else None
     sections = [
         Section("Refused", refused, fails=True),
         Section("Unexpected", unexpected, fails=True),
-        *_against_baseline(baseline, reports),
-        Section("Not proved", not_proved(reports), fails=False),
-        Section("Notes", [*_differing_releases(reports), *_argument_notes(reports)], fails=False),
+        *(_against_baseline(baseline, comparison) if comparison else ()),
+        Section("Failures by cause", _causes(reports), fails=False),
+        Section("Not proved", [*omissions(reports), *not_proved(reports)], fails=False),
+        Section(
+            "Notes",
+            [
+                *_dates(reports),
+                *_differing_releases(reports),
+                *_argument_notes(reports),
+                *_of_format_1([*reports, *baseline]),
+            ],
+            fails=False,
+        ),
     ]
     sections = [section for section in sections if section.lines]
+    compared = "no baseline given"
+    if comparison:
+        total = counted(sum(len(report.cases) for report in reports), "case")
+        compared = f"{comparison.compared:,} of {total} compared with the baseline of {described(baseline)}"
     return Ruling(
-        sections, _no_regression(sections, bool(baseline), reports), conformance(reports, bool(refused), scope)
+        sections,
+        _no_regression(sections, compared, bool(baseline), reports),
+        conformance(reports, bool(refused), scope),
     )
 
 
-def _no_regression(sections: Sequence[Section], has_baseline: bool, reports: Sequence[Report]) -> Answer:
+def _no_regression(sections: Sequence[Section], compared: str, has_baseline: bool, reports: Sequence[Report]) -> Answer:
     scope = "".join(f"; this {caveat}" for caveat in caveats(reports))
     if failed := [section.title for section in sections if section.fails]:
-        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}{scope}")
-    compared = "nothing lost against the baseline" if has_baseline else "no baseline given"
-    return Answer(True, "No regression: holds", f"nothing unexpected, {compared}{scope}")
+        against = f"; {compared}" if has_baseline else ""
+        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}{against}{scope}")
+    lost = "nothing lost in " if has_baseline else ""
+    return Answer(True, "No regression: holds", f"nothing unexpected, {lost}{compared}{scope}")
 
 
-def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Section]:
-    if not baseline:
-        return []
-    comparison = compare(baseline, reports)
+def _against_baseline(baseline: Sequence[Report], comparison: Comparison) -> list[Section]:
     return [
         # What a baseline lacks cannot be seen to regress.
         Section("Baseline refused", [*refusals(baseline), *missing_shards(baseline)], fails=True),
@@ -74,9 +93,31 @@ def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report]) -> 
         Section("Vanished", comparison.vanished, fails=True),
         Section("Turned unsupported", comparison.turned_unsupported, fails=True),
         Section("Fixes", comparison.fixes, fails=False),
-        Section("Slower", comparison.slower, fails=False),
         Section("Build changes", comparison.build_changes, fails=False),
     ]
+
+
+def _causes(reports: Sequence[Report]) -> list[str]:
+    groups = by_cause(case for report in reports for case in report.cases)
+    lines = []
+    for cause, cases in groups.items():
+        ids = [CaseId.parse(case["id"]) for case in cases]
+        requirements, models = (
+            some_of(list(dict.fromkeys(getattr(each, part) for each in ids)), 3) for part in ("requirement", "model")
+        )
+        lines.append(f"{counted(len(cases), 'case')} of {requirements} on {models}: {cause}")
+    return lines[:_MOST_CAUSES] + ([f"and {len(lines) - _MOST_CAUSES:,} more"] if len(lines) > _MOST_CAUSES else [])
+
+
+def _dates(reports: Sequence[Report]) -> list[str]:
+    starts = sorted({report.started.replace("T", " ").replace("+00:00", " UTC") for report in reports} - {""})
+    return [f"started at {' to '.join(dict.fromkeys([starts[0], starts[-1]]))}"] if starts else []
+
+
+def _of_format_1(reports: Sequence[Report]) -> list[str]:
+    old = [str(report.directory) for report in reports if report.format == 1]
+    unknown = "which code of the suite, which content of its models, which switches or which known failures it ran with"
+    return [f"{some_of(old)}: a report of format 1 cannot say {unknown}"] if old else []
 
 
 def _differing_releases(reports: Sequence[Report]) -> list[str]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from vllm_conformance.core.cases import CaseId
+from vllm_conformance.core.places import place_in
+from vllm_conformance.results.identity import disagreements
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Verdict
@@ -27,8 +30,27 @@ def judge_run(report: Report) -> Verdict:
 def caveats(reports: Sequence[Report]) -> list[str]:
     """Why the reports say less than that a backend works, each as the end of a sentence."""
     found = [ENDPOINT_ONLY] if any(report.selection.get("endpoint") for report in reports) else []
+    if left_out := sum(len(report.left_out) for report in reports):
+        planned = counted(sum(len(report.plan) for report in reports), "case")
+        found.append(f"left out {left_out:,} of {planned} to keep to a time budget")
     stand_ins = dict.fromkeys(stand_in for report in reports for stand_in in report.stand_ins)
     return found + [f"is a rehearsal with {stand_in}, which says nothing of the hardware" for stand_in in stand_ins]
+
+
+def omissions(reports: Sequence[Report]) -> list[str]:
+    """What a time budget left out."""
+    left_out = [CaseId.parse(case_id) for report in reports for case_id in sorted(report.left_out)]
+    if not left_out:
+        return []
+    families = Counter(case.family for case in left_out).most_common()
+    reached = {case["id"].split("/")[1] for report in reports for case in report.cases}
+    models = list(dict.fromkeys(case.model for case in left_out if case.model not in reached))
+    stopped = [case_id for report in reports for record in report.of_type("left_out") for case_id in record["stopped"]]
+    return [
+        f"left out for lack of time: {', '.join(f'{count:,} of {family}' for family, count in families)}",
+        *([f"no case ran on {some_of(models)}"] if models else []),
+        *([f"stopped while running: {some_of(stopped)}"] if stopped else []),
+    ]
 
 
 def proves_something(cases: Iterable[Record]) -> bool:
@@ -46,6 +68,8 @@ def defects(report: Report) -> list[str]:
     if not report.records:
         return [f"{report.directory}: the report is {'cut short in its first line' if report.torn else 'empty'}"]
     found = []
+    if report.superseded:
+        found.append(f"the report is superseded: a run that was to overwrite it was started at {report.superseded}")
     if not report.ended:
         found.append("the report is cut short: it does not close with an end record (killed, or still running)")
     if report.interrupted:
@@ -59,7 +83,7 @@ def defects(report: Report) -> list[str]:
     planned = set(report.plan)
     recorded = Counter(case["id"] for case in report.cases)
     for what, ids in (
-        ("planned but missing", [case_id for case_id in report.plan if case_id not in recorded]),
+        ("planned but missing", report.missing),
         ("duplicated", [case_id for case_id, times in recorded.items() if times > 1]),
         ("not in the plan", [case_id for case_id in recorded if case_id not in planned]),
     ):
@@ -69,28 +93,51 @@ def defects(report: Report) -> list[str]:
 
 
 def build_mismatches(reports: Sequence[Report]) -> list[str]:
-    """A backend's results count together only when they come from one build."""
-    first: dict[str | None, tuple[Report, Record]] = {}
+    """A backend's results count together only when they are evidence of the same thing."""
+    seen: defaultdict[str | None, list[tuple[Report, Record]]] = defaultdict(list)
     lines = []
     for report in reports:
         for environment in report.environments:
-            backend, build = environment.get("backend"), environment["build"]
-            earlier, earlier_build = first.setdefault(backend, (report, build))
-            if build != earlier_build:
-                where = f"{earlier.directory} and {report.directory} come"
-                if earlier is report:
-                    where = f"{report.directory} comes"
-                changes = "; ".join(differences(earlier_build, build))
-                lines.append(f"{where} from different builds of {backend or 'the stack'}: {changes}")
+            backend = environment.get("backend")
+            found = ((earlier, disagreements(theirs, environment)) for earlier, theirs in seen[backend])
+            if clash := next((pair for pair in found if pair[1]), None):
+                earlier, changes = clash
+                where = (
+                    f"{report.directory} comes"
+                    if earlier is report
+                    else f"{earlier.directory} and {report.directory} come"
+                )
+                lines.append(f"{where} from different builds of {backend or 'the stack'}: {'; '.join(changes)}")
+            seen[backend].append((report, environment))
     return list(dict.fromkeys(lines))
 
 
-def differences(one: Record, other: Record) -> list[str]:
+def stale_entries(reports: Sequence[Report]) -> list[str]:
+    """An entry with a scope is stale once all of that has run, and nothing in it has failed so."""
+    totals: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    sizes: dict[tuple[str, str], int] = {}
+    for report in reports:
+        # An entry that the run had and the gate is given again counts once.
+        for key, scope in {(each["backend"], each["entry"]): each for each in report.of_type("scope")}.items():
+            totals[key].update({name: scope[name] for name in ("ran", "judged", "failed")})
+            sizes[key] = scope["cases"]
     return [
-        f"{name} {one.get(name, 'absent')} against {other.get(name, 'absent')}"
-        for name in sorted(one.keys() | other.keys())
-        if one.get(name, ...) != other.get(name, ...)
+        f"{backend}: nothing fails in the scope of the entry {entry!r}; remove it"
+        for (backend, entry), total in totals.items()
+        if total["ran"] >= sizes[backend, entry] and total["judged"] and not total["failed"]
     ]
+
+
+def by_cause(cases: Iterable[Record]) -> dict[str, list[Record]]:
+    """A known failure's cause is its entry's. Others are taken to have one if they are worded alike, in one place."""
+    groups: defaultdict[str, list[Record]] = defaultdict(list)
+    for case in (case for case in cases if standing(case) in ("known", "unexpected")):
+        place = place_in(case["message"])
+        words = (
+            case.get("problem") or f"{case['status']}: {first_line(case['message'])}{f' ({place})' if place else ''}"
+        )
+        groups[f"known: {case.get('reason') or words}" if standing(case) == "known" else words].append(case)
+    return dict(sorted(groups.items(), key=lambda group: (group[0].startswith("known: "), -len(group[1]))))
 
 
 def surprises(reports: Sequence[Report]) -> list[str]:
@@ -99,7 +146,11 @@ def surprises(reports: Sequence[Report]) -> list[str]:
     lines = [describe(case) for case in cases[:_MOST_CASES_LISTED]]
     if len(cases) > len(lines):
         lines.append(f"and {counted(len(cases) - len(lines), 'more unexpected case')}")
-    return lines + list(dict.fromkeys(problem for report in reports for problem in report.problems))
+    return (
+        lines
+        + list(dict.fromkeys(problem for report in reports for problem in report.problems))
+        + stale_entries(reports)
+    )
 
 
 def describe(case: Record) -> str:

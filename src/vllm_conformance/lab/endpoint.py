@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from vllm_conformance import __version__
 from vllm_conformance.backends import Backend
 from vllm_conformance.core.digests import files_digest
 from vllm_conformance.core.errors import EngineFailure, Unsupported, UsageError
 from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.version import version as suite_version
 from vllm_conformance.engine.facts import GivenArguments, Stack
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
@@ -59,7 +59,7 @@ class EndpointLab(Lab):
         except EngineFailure as failure:
             raise UsageError(f"no server answers at the endpoint. {str(failure).partition(chr(10))[2]}") from None
         super().__init__(settings, say)
-        self._stack = Stack((), {"vllm": str(version or "unknown"), "suite": __version__}, f"the endpoint {url}")
+        self._stack = Stack((), {"vllm": str(version or "unknown"), "suite": suite_version()}, f"the endpoint {url}")
         self._same_weights: bool | None = None
         self._shown = {
             "kv_cache_dtype": cache.get("cache_dtype", "auto"),

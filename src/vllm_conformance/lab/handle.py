@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.core.errors import (
     NO_INSIDE,
     NOT_WITH_SPECULATION,
+    Blocked,
     Crash,
     EngineFailure,
     Nonconformance,
@@ -24,22 +26,24 @@ from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.environment import WITHHELD, shown
-from vllm_conformance.engine.facts import Compiled, EngineFacts, ServedLayer, WrappingTrial
+from vllm_conformance.engine.facts import Compiled, EngineFacts, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import require_no_reasoning
+from vllm_conformance.lab.history import Sent
 from vllm_conformance.lab.lab import Lab
-from vllm_conformance.lab.limits import require_capable
+from vllm_conformance.lab.limits import missing_kernel, require_capable, require_equipped
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.server import Server
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.lab.spec import SIBLING, EngineSpec
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.reference import Reference
-from vllm_conformance.planning.features import PLAIN
+from vllm_conformance.planning.features import Feature, Setup
 from vllm_conformance.process.wire import Question
 
 Result = TypeVar("Result")
+Served = TypeVar("Served", Run, PoolingRun)
 # vLLM lets a backend serve these designs without chunked prefill and prefix caching.
 OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
 # One step, with no decode, no batch of one and no sampling.
@@ -78,7 +82,11 @@ class Engine:
 
     @property
     def facts(self) -> EngineFacts:
-        facts = self._lab.facts(self._spec, self._setup_arguments)
+        try:
+            facts = self._lab.facts(self._spec, self._setup_arguments)
+        except Blocked as failure:
+            self._remember(None, failure)
+            raise
         self._spec.setup.require_in_effect(facts)
         return facts
 
@@ -90,6 +98,11 @@ class Engine:
     def chosen(self) -> dict[str, Any]:
         """The arguments of the user, the recipe and the backend's variant."""
         return self._spec.chosen
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What it would be booted with now."""
+        return self._spec.arguments(self.checkpoint, self._setup_arguments(), self._lab.settings.trust_remote_code)
 
     @property
     def length(self) -> int:
@@ -111,25 +124,34 @@ class Engine:
     @property
     def plain(self) -> Engine:
         """The same cell without any feature. Asking it for something new stops this engine."""
-        return Engine(self._lab, replace(self._spec, setup=PLAIN))
+        setup = self._spec.setup
+        # A drafter is built for the model as this engine serves it.
+        same_model = {name: True for name in ("reads_text", "predictable") if getattr(setup, name)}
+        return Engine(self._lab, replace(self._spec, setup=Setup.of((), **same_model)))
 
     def generate(
-        self, requests: Sequence[Request], *, draw: int = 0, watch: bool = False, keep_prefixes: bool = False
+        self,
+        requests: Sequence[Request],
+        *,
+        draw: int = 0,
+        watch: bool = False,
+        keep_prefixes: bool = False,
+        resets: Sequence[int] = (),
     ) -> Run:
-        """Serve the requests. `draw` seeds the unseeded ones; `watch` records what ran in each step."""
+        """Serve the requests. The options are those of `protocol.Generate`."""
         if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
             raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
         if any(request.logit_bias or request.min_p for request in requests) and self.facts.speculation_method:
             raise Unsupported(NOT_WITH_SPECULATION)
         if any(request.structured_outputs for request in requests):
             require_no_reasoning(self.chosen)
-        if watch:
-            self.require_probes()
-            self.require_model()
+        self._require_watchable(watch)
+        workload = protocol.Generate(list(requests), draw, watch, keep_prefixes, tuple(resets))
         try:
-            run = self._serve(requests, draw, watch, keep_prefixes)
+            run = self._remembered(workload, lambda: self._serve(workload))
         except (Crash, Timeout):
-            self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
+            if SIBLING not in self._spec.name:  # Such an engine serves one case, so there is no boot to save.
+                self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
             raise
         self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
         self.runs.append(run)
@@ -138,22 +160,26 @@ class Engine:
     def pool(
         self, requests: Sequence[PoolingRequest], *, watch: bool = False, keep_prefixes: bool = False
     ) -> PoolingRun:
+        self._require_watchable(watch)
+        workload = protocol.Pool(list(requests), watch, keep_prefixes)
+        return self._remembered(workload, lambda: self._ask(workload))
+
+    def _require_watchable(self, watch: bool) -> None:
         if watch:
             self.require_probes()
             self.require_model()
-        return self._ask(protocol.Pool(list(requests), watch, keep_prefixes))
 
-    def _serve(self, requests: Sequence[Request], draw: int, watch: bool, keep_prefixes: bool) -> Run:
+    def _serve(self, workload: protocol.Generate) -> Run:
         running = self._running()
         with self._lab.driving(running) as driver:
-            run = driver.generate(protocol.Generate(list(requests), draw, watch, keep_prefixes))
+            run = driver.generate(workload)
         running.time_steps(run)
         return run
 
     def _failure_on_simplest_prompts(self) -> EngineFailure | None:
         """An engine that can serve nothing would otherwise cost a boot for each of its cases."""
         try:
-            self._serve(SIMPLEST_PROMPTS, 0, False, False)
+            self._serve(protocol.Generate(list(SIMPLEST_PROMPTS)))
         except EngineFailure as failure:
             return failure
         self._lab.stop()
@@ -204,6 +230,64 @@ class Engine:
         again = Engine(self._lab, self._spec, engine_args)
         again.runs = self.runs
         return again
+
+    def with_features(self, features: Iterable[Feature]) -> Engine:
+        """The same model and set-up with these features. Asking it for something new stops this engine."""
+        own, chosen = self._spec.setup, Setup.of(features)
+        setup = replace(own, name=f"{own.name}{SIBLING}{chosen.name}", features=chosen.features)
+        return Engine(self._lab, replace(self._spec, setup=setup))
+
+    @contextmanager
+    def beside(self, **engine_args: Any) -> Iterator[Engine]:
+        """A second engine, while this one stays up."""
+        setup = replace(self._spec.setup, name=f"{self._spec.setup.name}{SIBLING}second")
+        second = Engine(self._lab, replace(self._spec, setup=setup), engine_args)
+        second.runs = self.runs
+        with self._lab.keeping_engine():
+            yield second
+
+    def lack(self, feature: Feature) -> str | None:
+        """Why the backend's declaration or this machine rules the feature out; None if neither does."""
+        try:
+            require_capable(self._spec, feature.needs, lambda: self.traits)
+            require_equipped(replace(self._spec, setup=Setup.of([feature])), self._lab.stack())
+        except Unsupported as lack:
+            return str(lack)
+        return None
+
+    def sleep_and_wake(self, level: int) -> bool:
+        return self._ask(protocol.Sleep(level))
+
+    def reload_weights(self, folder: str) -> None:
+        self._ask(protocol.ReloadWeights(folder))
+
+    @contextmanager
+    def capturing(self) -> Iterator[list[str]]:
+        """Record what each module gets and gives in the block. The list then names a file for each rank."""
+        self.require_model()
+        files: list[str] = []
+        self._ask(protocol.StartCapture())
+        yield files
+        files += self._ask(protocol.EndCapture(self.reference.new_folder()))
+
+    def try_operator(self, name: str, seed: int) -> list[Sampled]:
+        """Build that layer of vLLM's in each worker, and run it at the shapes of real models."""
+        self.require_model()
+        try:
+            return [sample for rank in self._ask(protocol.TryOperator(name, seed)) for sample in rank]
+        except Crash as crash:
+            raise missing_kernel(str(crash)) or crash from None
+
+    def try_attention(self, requests: Sequence[Request]) -> list[Sampled]:
+        """Serve the requests with seeded queries, keys and values in place of the model's own."""
+        self.require_model()
+        self._ask(protocol.FeedAttention([(each.prompt[0], len(each.prompt), each.max_tokens) for each in requests]))
+        self.generate(requests)
+        return [sample for rank in self._ask(protocol.JudgeAttention()) for sample in rank]
+
+    def stop(self) -> None:
+        """For a check that has changed the engine for good. The next question boots it again."""
+        self._lab.stop()
 
     def arguments_in_force(self) -> tuple[set[str], dict[str, str], set[str]]:
         """By dotted name: the arguments that were kept, what became of the others, and those that no process shows."""
@@ -260,9 +344,23 @@ class Engine:
             raise Unsupported(NO_INSIDE)
 
     def _running(self) -> Running:
-        running = self._lab.running(self._spec, self._setup_arguments)
-        self._spec.setup.require_in_effect(self._lab.facts(self._spec, self._setup_arguments))
-        return running
+        _ = self.facts  # Asking for them proves that the features took effect.
+        return self._lab.running(self._spec, self._setup_arguments)
+
+    def _remembered(self, workload: protocol.Generate | protocol.Pool, serve: Callable[[], Served]) -> Served:
+        try:
+            served = serve()
+        except (Crash, Timeout) as failure:
+            self._remember(workload, failure)
+            raise
+        self._remember(workload, served)
+        return served
+
+    def _remember(
+        self, workload: protocol.Generate | protocol.Pool | None, outcome: Run | PoolingRun | EngineFailure
+    ) -> None:
+        if self._lab.history is not None:
+            self._lab.history.append(Sent(self._spec, self._overrides, self._lab.boots, workload, outcome))
 
     def _setup_arguments(self) -> Mapping[str, Any]:
         return {**self._spec.setup.arguments(self.plain), **self._overrides}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import pickle
 import shutil
 import tempfile
@@ -17,16 +16,18 @@ from typing import Any
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, SuiteError, UsageError
 from vllm_conformance.core.paths import cache_root
+from vllm_conformance.core.places import INTRODUCTION, innermost_frame
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, filled_in, graph_tag, reportable
-from vllm_conformance.engine.facts import EngineFacts, GivenArguments, Stack
+from vllm_conformance.engine.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.engine.http.driver import ServerDriver
 from vllm_conformance.engine.protocol import Boot, SortArguments
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.given import rounding_for, unfollowed
+from vllm_conformance.lab.history import Sent
 from vllm_conformance.lab.host import Host, absence
 from vllm_conformance.lab.limits import refusal_in, require_mode_offered, require_servable
 from vllm_conformance.lab.running import Running
@@ -42,6 +43,7 @@ from vllm_conformance.reference.score_cache import ScoreCache
 ARGUMENT_SERVICE = "vllm_conformance.engine.child.arguments:ArgumentService"
 # A server's log ends with its shutdown, long after the cause.
 ERROR_LINE = r"\w+(Error|Exception)\b|Fatal Python error"
+LOG_SECONDS = 1.0
 SetupArguments = Callable[[], Mapping[str, Any]]
 
 
@@ -75,6 +77,10 @@ class Lab:
         self.remembered: dict[tuple[str, Any], Any] = {}
         self._facts: dict[str, EngineFacts] = {}
         self._failed_boots: dict[str, Outcome] = {}
+        self._append_log: Callable[[str, str], None] | None = None
+        self._log_sent = 0.0
+        self.boots = 0
+        self.history: list[Sent] | None = None
 
     def stack(self) -> Stack:
         with self.progress.during("import", "importing vLLM") as waiting:
@@ -139,18 +145,22 @@ class Lab:
         require_servable(spec, checkpoint)
         arguments = spec.arguments(checkpoint, of_setup(), self.settings.trust_remote_code)
         self.stop()
+        self.boots += 1
         self._running = running = self._start(spec, arguments, spec.switches(checkpoint))
         probes = (*spec.backend.probes, *spec.booted_mode.probes)
         sees_layers = "torch-layers" not in spec.backend.limits.lacks
-        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, spec.regional_warmup())
+        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, spec.regional_warmup(arguments))
         began = time.monotonic()
         try:
             facts = running.driver.boot(boot)
         except (EngineFailure, SuiteError) as failure:
             self._records.append(boot_record(running, checkpoint.task, arguments, None))
-            message = self._abandon(running, failure)
-            blocked = refusal_in(message, spec) or Blocked(f"The engine did not boot.\n{message}")
-            self._failed_boots[spec.name] = SuiteError(message) if isinstance(failure, SuiteError) else blocked
+            ended = self._abandon(running, failure)
+            if isinstance(ended, EngineFailure):
+                blocked = Blocked(f"The engine did not boot.\n{ended}")
+                blocked.frame = ended.frame
+                ended = refusal_in(str(ended), spec) or blocked
+            self._failed_boots[spec.name] = ended
             raise self._failed_boots[spec.name] from None
         running.boot_seconds = time.monotonic() - began
         self._facts[spec.name] = replace(facts, asked=arguments)
@@ -175,7 +185,7 @@ class Lab:
                     cache = environment["TORCHINDUCTOR_CACHE_DIR"]
                     self._host.probe_toolchain(cache, self.settings.boot_timeout, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
-                ranks = math.prod(arguments.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data"))
+                ranks = devices_for(arguments)
                 environment |= resources.enter_context(
                     devices.claim(backend, stack.devices, ranks, environment, waiting)
                 )
@@ -201,14 +211,28 @@ class Lab:
         try:
             yield running.driver
         except (EngineFailure, SuiteError) as failure:
-            raise type(failure)(self._abandon(running, failure)) from None
+            raise self._abandon(running, failure) from None
 
-    def _abandon(self, running: Running, failure: Exception) -> str:
+    def _abandon(self, running: Running, failure: Outcome) -> Outcome:
         log = running.driver.launch.log
         tail = log_tail(log, matching=ERROR_LINE if running.spec.setup.served else "")
-        message = f"{failure}\nThe end of its log:\n{tail}" if tail else str(failure)
+        frame = innermost_frame(log.read_text(errors="replace")) if isinstance(failure, EngineFailure) else ""
+        parts = (str(failure), frame and f"{INTRODUCTION} {frame}.", tail and f"The end of its log:\n{tail}")
+        ended = type(failure)("\n".join(filter(None, parts)))
+        if isinstance(ended, EngineFailure):
+            ended.frame = frame
         self.stop(gently=False)
-        return message
+        return ended
+
+    @contextlib.contextmanager
+    def keeping_engine(self) -> Iterator[None]:
+        """The engine in hand stays up while the block boots and uses another."""
+        kept, self._running = self._running, None
+        try:
+            yield
+        finally:
+            self.stop()
+            self._running = kept
 
     def is_used(self, spec: EngineSpec) -> bool:
         return bool(self._running and self._running.spec.name == spec.name and self._running.used)
@@ -223,6 +247,19 @@ class Lab:
     def forget_model(self) -> None:
         self.remembered.clear()
         self._facts.clear()
+
+    def stream_logs_to(self, append: Callable[[str, str], None]) -> None:
+        """While an engine is waited for, what it prints is passed on, so that a killed run leaves that too."""
+        self._append_log, self.progress.meanwhile = append, self.send_log
+
+    def send_log(self, to_the_end: bool = False) -> None:
+        if self._running and self._append_log and (to_the_end or time.monotonic() - self._log_sent > LOG_SECONDS):
+            self._log_sent = time.monotonic()
+            earlier = [record for record in self._records if record["type"] == "log"]
+            self._records = [record for record in self._records if record["type"] != "log"]
+            for log in (*earlier, self._running.new_log(whole_lines=not to_the_end)):
+                if log["text"]:
+                    self._append_log(log["name"], log["text"])
 
     def drain_records(self) -> list[dict[str, Any]]:
         records, self._records = self._records, []

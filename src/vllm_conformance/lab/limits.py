@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
+import linecache
 import re
 from collections.abc import Callable, Collection
 
-from vllm_conformance.core.errors import Unsupported
+from vllm_conformance.core.errors import Refused, Unsupported
 from vllm_conformance.engine.facts import Stack
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -22,7 +24,22 @@ NO_KERNEL = re.compile(
     r"|No [\w ]+ MoE backend supports|GPTQ group activation ordering \S+ is no longer supported"
 )
 # A model's code turns a setting down with one of these. Any other exception is an accident.
-REFUSAL = re.compile(r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n  .*)*", re.MULTILINE)
+REFUSAL = re.compile(
+    r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n(?:\w+\n)?  .*)*", re.MULTILINE
+)
+# A worker's or a server's refusal shows only in the log.
+LOGGED_REFUSAL = re.compile(
+    r"\b(?:ValueError|NotImplementedError|AssertionError|RuntimeError|Exception): .*|Value error, .*"
+)
+# A RuntimeError may only pass another process's accident on.
+RAISED = re.compile(r"^((?:Value|Attribute|Type|NotImplemented)Error: .+)\nRaised at (.+):(\d+) in ", re.MULTILINE)
+FAILED_VALIDATION = re.compile(r"^(AssertionError: .+)\nRaised at .+ in _?(?:validate|verify)_", re.MULTILINE)
+# Of a feature, it must also say that the feature is not to be had. A shape that does not fit is no refusal.
+NOT_TO_BE_HAD = re.compile(
+    r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
+    r"|only(?: \w+){0,2} support|support\w* only|Input should be",
+    re.IGNORECASE,
+)
 
 
 def require_mode_offered(spec: EngineSpec, stack: Stack) -> None:
@@ -40,6 +57,20 @@ def require_capable(spec: EngineSpec, needs: Collection[str], traits: Callable[[
         in_question = gap.dtype in ("", spec.dtype) and gap.capability in ("", *needs)
         if in_question and (not gap.trait or gap.trait in traits()):
             raise Unsupported(f"Backend {backend.name} lacks {gap}")
+
+
+def require_equipped(spec: EngineSpec, stack: Stack) -> None:
+    for feature in spec.setup.features:
+        if feature.module and not importlib.util.find_spec(feature.module):
+            raise Unsupported(f"Feature {feature.name} needs the module {feature.module}, which is not installed.")
+    # Ranks on the host share its cores, however few those are.
+    on_host = spec.backend.device_type == "cpu" and stack.device_count > 1
+    if max(1, stack.device_count) < spec.setup.devices and not (stack.count_error or on_host):
+        need, present = (spec.setup.name, *spec.setup.all_needs)[-1], stack.device_count
+        raise Unsupported(
+            f"Backend {spec.backend.name} lacks {need}: "
+            f"this machine has {'one device' if present < 2 else f'{present} devices'}"
+        )
 
 
 def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
@@ -65,9 +96,29 @@ def missing_architecture(boot_failure: str) -> Unsupported | None:
     return Unsupported(f"The installed vLLM has no architecture {found[1]}.") if found else None
 
 
+def missing_kernel(failure: str) -> Unsupported | None:
+    found = NO_KERNEL.search(failure)
+    return Unsupported(f"The installed vLLM refuses the model's quantisation.\n{found[0]}") if found else None
+
+
+def _raised_on_purpose(boot_failure: str) -> str | None:
+    if found := FAILED_VALIDATION.search(boot_failure):
+        return found[1]
+    found = RAISED.search(boot_failure)
+    return found[1] if found and linecache.getline(found[2], int(found[3])).lstrip().startswith("raise ") else None
+
+
 def refusal_in(boot_failure: str, spec: EngineSpec) -> Unsupported | None:
-    if "quantized" in spec.model.kinds and (found := NO_KERNEL.search(boot_failure)):
-        return Unsupported(f"The installed vLLM refuses the model's quantisation.\n{found[0]}")
+    if "quantized" in spec.model.kinds and (refusal := missing_kernel(boot_failure)):
+        return refusal
     if spec.model.moves_settings and (found := REFUSAL.search(boot_failure)):
         return Unsupported(f"The installed vLLM refuses a setting of the model.\n{found[0]}")
+    refusals = (
+        each for form in (REFUSAL, LOGGED_REFUSAL) for each in form.findall(boot_failure) if NOT_TO_BE_HAD.search(each)
+    )
+    deliberate = _raised_on_purpose(boot_failure) if spec.setup.combined else None
+    if spec.setup.may_be_refused and (words := next(refusals, deliberate)):
+        return Refused(
+            f"The installed vLLM refuses {' with '.join(each.name for each in spec.setup.features)}.\n{words}"
+        )
     return missing_architecture(boot_failure)

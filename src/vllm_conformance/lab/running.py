@@ -36,10 +36,12 @@ class Running:
         kind = _kind([completion.request for completion in run.completions])
         self._step_seconds[kind] += [step.seconds for step in run.steps if not step.signals]
 
-    def new_log(self) -> dict[str, Any]:
+    def new_log(self, whole_lines: bool = False) -> dict[str, Any]:
+        """A secret that is cut in two would not be recognised."""
         with self.driver.launch.log.open("rb") as log:
             log.seek(self._log_sent)
             written = log.read()
+        written = written[: written.rfind(b"\n") + 1] if whole_lines else written
         self._log_sent += len(written)
         return {"type": "log", "name": self.spec.log_name, "text": written.decode(errors="replace")}
 

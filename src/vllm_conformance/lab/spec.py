@@ -18,6 +18,7 @@ from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Setup
 
+SIBLING = "~"
 COMPILER_ARGUMENTS = (
     "compilation_config",
     "cudagraph_capture_sizes",
@@ -47,7 +48,8 @@ class EngineSpec:
 
     @property
     def log_name(self) -> str:
-        return f"logs/{self.name.replace('/', '_')}.log"
+        """An engine that a check boots beside its own shares that one's log."""
+        return f"logs/{self.name.partition(SIBLING)[0].replace('/', '_')}.log"
 
     @property
     def booted_mode(self) -> Mode:
@@ -94,6 +96,7 @@ class EngineSpec:
             model,
             length=self.length if self.length > sizes.MAX_LENGTH else 0,
             reads_text=self.setup.reads_text,
+            predictable=self.setup.predictable,
             vocabulary=sizes.highest_position(self.stated, self.length) if counts_up else 0,
         )
 
@@ -101,6 +104,7 @@ class EngineSpec:
         """The variables that the engine gets whatever the caller has set."""
         tables = [each.env for each in self.backend.provisions_for(checkpoint.traits)]
         tables += [self.model.recipe.env if self.model.recipe else {}, self.booted_mode.env]
+        tables += [feature.env for feature in self.setup.features]
         return {name: value for table in tables for name, value in table.items()}
 
     def _budget_multiple(self, checkpoint: Checkpoint) -> int:
@@ -143,11 +147,13 @@ class EngineSpec:
             return without(binding, dict.fromkeys(COMPILER_ARGUMENTS))
         return binding
 
-    def regional_warmup(self) -> list[list[Request]]:
+    def regional_warmup(self, arguments: Mapping[str, Any]) -> list[list[Request]]:
         """Dynamo specialises on size 1 and on nothing else: so one token a step, and several."""
         if self.booted_mode.regional != "suite":
             return []
-        return [[Request((3, 4, 5, 6, 7), 3), Request((8, 9), 3)], [Request((3,), 3)]]
+        # A connector that cannot take a one-token prompt should fail `transfer.short`, and not every boot.
+        shortest = (3, 4) if arguments.get("kv_transfer_config") else (3,)
+        return [[Request((3, 4, 5, 6, 7), 3), Request((8, 9), 3)], [Request(shortest, 3)]]
 
 
 def _task_arguments(checkpoint: Checkpoint) -> dict[str, Any]:

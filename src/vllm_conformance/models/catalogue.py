@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance.core.documents import tomllib
+from vllm_conformance.core.documents import shallow, tomllib
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.core.tables import merged
@@ -18,6 +18,7 @@ from vllm_conformance.models.kinds import kinds_of
 from vllm_conformance.models.recipes import Model, Recipe, label, parse, read_recipe
 
 SHRUNK = "tiny:"
+WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".onnx")
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -45,7 +46,8 @@ def find_model(selector: str) -> Model:
         return built_in[selector.lower()]
     if selector.lower().startswith(SHRUNK):
         model_type = selector[len(SHRUNK) :].lower()
-        return Model(label(f"tiny-{model_type}"), SHRUNK + model_type, Recipe(model_type, shrink=True))
+        recipe = Recipe(model_type, shrink=True, engine=_starting_points().get("engine", {}).get(model_type, {}))
+        return Model(label(f"tiny-{model_type}"), SHRUNK + model_type, recipe)
     if re.match(r"https?://", selector, re.IGNORECASE):
         raise UsageError("--model takes no URL; give a server's to --endpoint, and name its checkpoint with --model")
     path = Path(selector).expanduser()
@@ -66,7 +68,12 @@ def find_model(selector: str) -> Model:
 
 def starting_point(model_type: str) -> dict[str, Any]:
     """What `tiny:MODEL_TYPE` changes in Transformers' default configuration before it shrinks that."""
-    return dict(parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads).get(model_type, {}))
+    return dict(_starting_points().get(model_type, {}))
+
+
+@cache
+def _starting_points() -> dict[str, Any]:
+    return dict(parse(FIXTURES / "models" / "tiny" / "starting-points.toml", tomllib.loads))
 
 
 def hub_model(hub_id: str) -> Model:
@@ -78,9 +85,13 @@ def _from_path(path: Path) -> Model:
         if not (path / "config.json").is_file():
             raise UsageError(f"model {path}: the folder holds no config.json")
         return Model(label(path.resolve().name), str(path), kinds=kinds_of(str(path)))
+    if path.suffix.lower() in WEIGHT_FILES:
+        raise UsageError(
+            f"{path} holds weights; give --model the folder that has them and their config.json, {path.parent}"
+        )
     if path.suffix.lower() != ".json":
         return read_recipe(path)
-    config = parse(path, json.loads)
+    config = parse(path, lambda text: shallow(json.loads(text)))
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise UsageError(f"{path}: a config.json needs a model_type")
     name = path.resolve().parent.name if path.stem.lower() == "config" else path.stem

@@ -10,14 +10,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from vllm_conformance.core.cases import FOCUSED_FAMILIES
-from vllm_conformance.core.documents import tomllib, typed_table
+from vllm_conformance.core.cases import FOCUSED_FAMILIES, PARTLY_FOCUSED_FAMILIES
+from vllm_conformance.core.documents import TOO_DEEP, shallow, tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.models.kinds import Kind
 from vllm_conformance.models.schemes import SCHEMES
 
 FORMAT = 1
+MAX_FILE_BYTES = 4 << 20
 # A tiny model that must take more tokens than this is built so that distant ones matter.
 FAR_FROM = 1024
 POOLINGS = ("cls", "mean", "last", "tokens", "classify", "text-and-image")
@@ -78,6 +79,10 @@ class Model:
     kinds: frozenset[Kind] = field(default=frozenset(), compare=False)
     # It is a built-in recipe with settings moved, each of which vLLM must follow or refuse.
     moves_settings: bool = False
+    # It is built in for the families that it is meant for, and the profiles give it no others.
+    focused: bool = False
+    # An engine with a drafter needs a tiny model whose next token depends mostly on its last.
+    predictable: bool = False
 
 
 class RecipeFile(msgspec.Struct):
@@ -85,6 +90,7 @@ class RecipeFile(msgspec.Struct):
     format: int = FORMAT
     covers: _Text = ""
     core: _Switch = False
+    focused: _Switch = False
     lacks: Annotated[list[str], msgspec.Meta(description='of type list, such as ["lora"]')] = []
     meant_for: Annotated[list[str], msgspec.Meta(description='of type list, such as ["context"]')] = []
     config: _Table = {}
@@ -104,8 +110,12 @@ def label(text: str) -> str:
 
 def parse(path: Path, parser: Callable[[str], Any]) -> Any:
     try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"larger than the limit for a recipe or a config.json, {MAX_FILE_BYTES >> 20} MiB")
         return parser(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UsageError(f"{path}: {TOO_DEEP}") from None
+    except (OSError, ValueError) as error:
         raise UsageError(f"{path}: {error}") from error
 
 
@@ -125,12 +135,19 @@ def read_recipe(path: Path) -> Model:
         own_head=file.own_head,
     )
     return Model(
-        label(path.stem), str(path), recipe, file.core, tuple(file.lacks), tuple(file.meant_for), kinds=recipe.kinds
+        label(path.stem),
+        str(path),
+        recipe,
+        file.core,
+        tuple(file.lacks),
+        tuple(file.meant_for),
+        kinds=recipe.kinds,
+        focused=file.focused,
     )
 
 
 def _recipe_file(text: str) -> RecipeFile:
-    table = tomllib.loads(text)
+    table = shallow(tomllib.loads(text))
     # The version first: a newer file's other fields are not typos.
     for key, value in table.items():
         if key.lower() == "format" and value != FORMAT:
@@ -140,7 +157,7 @@ def _recipe_file(text: str) -> RecipeFile:
     if not set(file.lacks) <= set(LACKABLE):
         raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
     file.meant_for = [family.strip().lower() for family in file.meant_for]
-    require_known("family", file.meant_for, FOCUSED_FAMILIES)
+    require_known("family", file.meant_for, FOCUSED_FAMILIES + PARTLY_FOCUSED_FAMILIES)
     file.quantization, file.pooling = file.quantization.strip().lower(), file.pooling.strip().lower()
     require_known("quantization", filter(None, [file.quantization]), SCHEMES)
     require_known("pooling", filter(None, [file.pooling]), POOLINGS)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Routers and the head stay in 16 bits, as they do in published checkpoints.
-UNQUANTIZED = ("lm_head", r"re:.*\.(gate|router)$")
+UNQUANTIZED = ("lm_head", "proj_out", r"re:.*\.(gate|router)$")
 
 
 def _compressed(form: str, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> dict[str, Any]:

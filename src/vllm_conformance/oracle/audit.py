@@ -101,12 +101,16 @@ def audit_one(
     def processed(logits: Floats, mistake: Mistake | None = None) -> Floats:
         return process(logits, request, completion.tokens, eos, mistake)
 
-    # Only the repetition penalty depends on the logits' common offset, which logprobs do not reveal.
-    offsets = (-offset_doubt, offset_doubt) if request.repetition_penalty != 1 else (np.float32(0),)
+    def at_extremes(logits: Floats) -> list[Floats]:
+        # Only the repetition penalty depends on the logits' common offset, which logprobs do not reveal.
+        if request.repetition_penalty == 1:
+            return [processed(logits)]
+        # It bends where a logit is zero, so an extreme can lie there as well as at either end.
+        offsets = (-offset_doubt, offset_doubt, np.clip(-logits, -offset_doubt, offset_doubt))
+        return [processed(logits + offset) - offset for offset in offsets]
+
     logits = Intervals(
-        np.minimum.reduce([processed(raw.low + offset) - offset for offset in offsets]),
-        processed(raw.middle),
-        np.maximum.reduce([processed(raw.high + offset) - offset for offset in offsets]),
+        np.minimum.reduce(at_extremes(raw.low)), processed(raw.middle), np.maximum.reduce(at_extremes(raw.high))
     )
     if masks:
         parts = ((masks.sure, logits.low), (masks.possible, logits.middle), (masks.possible, logits.high))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
@@ -92,3 +93,26 @@ def compiled_names(compiled: Sequence[Compiled]) -> str:
     by_name = {"dynamo", "triton"}
     names = {each.what.function.partition(" (")[0] for each in compiled if each.compiler in by_name}
     return ", ".join(sorted(names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())))
+
+
+def assert_nothing_compiled(
+    compiled: Sequence[Compiled], headline: str, blind_probes: Callable[[], Sequence[str]]
+) -> None:
+    evidence.measure("compilations", len(compiled))
+    lines = list(Counter(map(str, compiled)).items())
+    require(
+        not compiled,
+        f"{headline}: {compiled_names(compiled)}.",
+        "The engine is wrong; the limit is none.",
+        *(f"{line} ({times} times)" if times > 1 else line for line, times in lines[:8]),
+    )
+    blind = blind_probes()
+    evidence.witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)
+
+
+def assert_every_rank_served(run: Run) -> None:
+    steps = [step.signals for step in run.steps if step.signals]
+    evidence.witness("steps were watched", steps)
+    evidence.measure("ranks", len(steps[0]))
+    idle = [str(rank) for rank in range(len(steps[0])) if not any(signals[rank] for signals in steps)]
+    require(not idle, "A rank served nothing.", f"The engine is wrong: no model code ran on rank {', '.join(idle)}.")

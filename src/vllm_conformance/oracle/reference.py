@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,18 +18,25 @@ from vllm_conformance.models.recipes import Model
 from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.oracle.assertions import require
 from vllm_conformance.oracle.audit import Audited, audit_one, log_softmax, scored_ids
+from vllm_conformance.oracle.drafts import leads_of
 from vllm_conformance.oracle.grammar import Masks, allowed
 from vllm_conformance.oracle.processing import Mistake
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.oracle.vectors import Judged
 from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.protocol import (
+    DISTURBING_SEED,
     Conditions,
+    DraftingMethod,
     DrawPicture,
     Embed,
+    Inspect,
+    Inspection,
     Passage,
     Picture,
     RoundKeysAndValues,
+    Score,
+    ScoreDrafts,
     ScorePassages,
     ScorePooling,
     Scores,
@@ -37,6 +44,7 @@ from vllm_conformance.reference.protocol import (
     TokenizeWithImages,
     WriteAdapter,
     WriteDraft,
+    WriteDraftingHead,
 )
 from vllm_conformance.reference.score_cache import ScoreCache, Scored
 
@@ -100,6 +108,20 @@ class Reference:
         question = ScorePooling([result.request for result in run.results], self._conditions().dtype)
         return list(zip(run.results, self._client.ask(self._model, question), strict=True))
 
+    def inspect(self, run: Run | PoolingRun, capture_file: str, evidence_file: str) -> Inspection:
+        passages = None if isinstance(run, PoolingRun) else [_passage(completion) for completion in run.completions]
+        pooled = [result.request for result in run.results] if isinstance(run, PoolingRun) else None
+        return self._client.ask(self._model, Inspect(capture_file, passages, pooled, self._conditions(), evidence_file))
+
+    def expected_logprobs(self, completion: Completion) -> dict[str, Floats]:
+        """By phase, the fp32 values of the logprobs that the engine reported."""
+        [scores], found = self._scores([_passage(completion)]), {}
+        if scores.prompt and completion.prompt_logprobs:
+            found["prompt"] = scores.prompt.exact[:, : completion.prompt_logprobs.ids.shape[1]]
+        if completion.logprobs:
+            found["decode"] = np.take_along_axis(log_softmax(scores.output.exact), completion.logprobs.ids, axis=1)
+        return found
+
     def picture(self, seed: int, width: int, height: int) -> Picture:
         return self._client.ask(self._model, DrawPicture(seed, width, height))
 
@@ -132,16 +154,40 @@ class Reference:
     def _cached(self, inputs: object, score: Callable[[], Scored]) -> Scored:
         return self._cache.get((self.checkpoint.scorer, inputs), score)
 
-    def adapter(self, name: str, id: int, seed: int, path: str | None = None) -> Adapter:
+    def new_folder(self) -> str:
+        """It goes when the run ends."""
+        return tempfile.mkdtemp(dir=self._scratch)
+
+    def adapter(
+        self, name: str, id: int, seed: int, path: str | None = None, *, adapts_head: bool = False, prefix: str = ""
+    ) -> Adapter:
         """Write a LoRA adapter, into a new folder unless `path` is given."""
-        folder = path or str(Path(tempfile.mkdtemp(dir=self._scratch), "adapter"))
-        self._client.ask(self._model, WriteAdapter(seed, str(folder)))
-        return Adapter(name, id, folder, seed)
+        folder = path or str(Path(self.new_folder(), "adapter"))
+        self._client.ask(self._model, WriteAdapter(seed, str(folder), adapts_head, prefix))
+        return Adapter(name, id, folder, seed, adapts_head=adapts_head)
 
     def draft_model(self) -> str:
-        folder = tempfile.mkdtemp(dir=self._scratch)
-        self._client.ask(self._model, WriteDraft(folder))
+        """The folder of a checkpoint with slightly other weights."""
+        self._client.ask(self._model, WriteDraft(folder := self.new_folder()))
         return folder
+
+    def audit_as_draft_model(self, run: Run) -> list[Audited]:
+        """For an engine that has loaded that checkpoint in place of its own."""
+        merged = Adapter("other weights", 0, "", DISTURBING_SEED)
+        completions = (replace(done, request=replace(done.request, adapter=merged)) for done in run.completions)
+        return self.audit(replace(run, completions=tuple(completions)))
+
+    def drafting_head(self, method: DraftingMethod) -> str:
+        self._client.ask(self._model, WriteDraftingHead(method, folder := self.new_folder()))
+        return folder
+
+    def draft_leads(self, run: Run, method: DraftingMethod | Literal["draft"], drafts: int) -> list[Score]:
+        """For each completion, by output token and draft: how far the drafter puts that token above every other."""
+        passages = [Passage(done.request.prompt, done.tokens) for done in run.completions]
+        if method != "draft":
+            return self._client.ask(self._model, ScoreDrafts(method, passages, drafts, self._conditions().dtype))
+        scores = self._scores([replace(each, adapter_seed=DISTURBING_SEED) for each in passages])
+        return [leads_of(score.output, each.output, drafts) for score, each in zip(scores, passages, strict=True)]
 
     def _scores(self, passages: list[Passage], conditions: Conditions | None = None) -> Iterator[Scores]:
         conditions = conditions or self._conditions()
@@ -159,4 +205,5 @@ def _passage(completion: Completion) -> Passage:
         scored_ids(prompt_logprobs) if prompt_logprobs else None,
         request.adapter.seed if request.adapter else None,
         request.images.pngs if request.images else (),
+        bool(request.adapter and request.adapter.adapts_head),
     )

@@ -47,6 +47,7 @@ def _excess(judged: Judged) -> list[str]:
     limits = np.where(counts >= REQUEST_VALUES, REQUEST_LIMIT * noise.clip(typical), POSITION_LIMIT * noise.max())
     worst = int((errors / limits).argmax())
     evidence.plot("request", "RMS error", errors.tolist(), float(limits[worst]))
+    evidence.measure("RMS error", float(rms(errors)))
     lines = []
     for name, where, error, limit in (
         ("average", f"{len(judged)} requests", float(rms(errors)), AVERAGE_LIMIT * typical),

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.planning.deployments import TWO_RANKS as TWO_RANKS
 from vllm_conformance.planning.features import Arguments, Feature, PlainEngine, Setup
-from vllm_conformance.reference.protocol import RoundKeysAndValues
+from vllm_conformance.reference.protocol import DraftingMethod, RoundKeysAndValues
 
 DRAFTED_TOKENS = 3
 
@@ -45,15 +46,6 @@ FEW_BLOCKS = Feature(
     took_effect=lambda facts: 0 < (facts.kv_cache_blocks or 0) <= facts.asked["num_gpu_blocks_override"],
     needs=("preemption",),
 )
-
-
-def _split_in_two(facts: EngineFacts) -> bool:
-    # A worker that hides its layers may drive both devices itself, and then shows no group.
-    seen = [rank for rank in facts.ranks if rank.dtype]
-    return facts.tensor_parallel_size == 2 and all(rank.tensor_parallel_size == 2 for rank in seen)
-
-
-TWO_RANKS = Feature("tp2", {"tensor_parallel_size": 2}, took_effect=_split_in_two, needs=("tensor-parallel",))
 
 
 def _lora(name: str, slots: int) -> Feature:
@@ -97,6 +89,33 @@ DRAFT_MODEL = Feature(
     needs=("draft-model",),
     shows_in=_drafted,
 )
+
+
+def _drafting_head(method: DraftingMethod) -> Feature:
+    def arguments(plain: PlainEngine) -> Arguments:
+        folder = plain.reference.drafting_head(method)
+        config = {"method": method, "num_speculative_tokens": DRAFTED_TOKENS}
+        # An MTP layer is part of the model's own checkpoint.
+        own = {"model": folder}
+        return {"speculative_config": config, **own} if method == "mtp" else {"speculative_config": config | own}
+
+    return Feature(
+        method,
+        arguments,
+        took_effect=lambda facts: (facts.speculation_method or "").endswith(method),
+        needs=("drafting-heads",),
+        shows_in=_drafted,
+        optional=True,
+    )
+
+
+EAGLE, EAGLE3, MTP = _drafting_head("eagle"), _drafting_head("eagle3"), _drafting_head("mtp")
+
+
+def state_cache(mode: str) -> Feature:
+    """A way to keep recurrent state for the prefix cache. Not every release or model has each."""
+    arguments = {"mamba_cache_mode": mode, "enable_prefix_caching": True}
+    return Feature(f"states-{mode}", arguments, took_effect=lambda facts: facts.state_cache_mode == mode, optional=True)
 
 
 def _scarce_cache(plain: PlainEngine) -> Arguments:

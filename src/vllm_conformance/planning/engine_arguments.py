@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.core.documents import shallow
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.tables import merged
 
@@ -28,7 +29,10 @@ def _from_assignment(assignment: str) -> dict[str, Any]:
         if text.startswith(("{", "[")):
             raise UsageError(f"the value of engine argument {path} is not JSON: {error}") from None
         value = text
-    return _entry(path, value)
+    try:
+        return dict(shallow(_entry(path, value)))
+    except ValueError as error:
+        raise UsageError(f"engine argument {path:.60}: {error}") from None
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -45,11 +49,12 @@ def _from_file(path: Path) -> dict[str, Any]:
             raise ValueError(f"{twice[0]} is given twice")
         # YAML reads some values as dates, which vLLM takes as text.
         table = json.loads(json.dumps(table, default=str))
+        entries = [shallow(_entry(name, value)) for name, value in table.items()]
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         raise UsageError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"{path}: {error}") from error
-    return merged(*(_entry(name, value) for name, value in table.items()))
+    return merged(*entries)
 
 
 def _entry(path: str, value: Any) -> dict[str, Any]:

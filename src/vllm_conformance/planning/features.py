@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -29,6 +30,8 @@ class PlainEngine(Protocol):
     def facts(self) -> EngineFacts: ...
     @property
     def reference(self) -> Reference: ...
+    @property
+    def chosen(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,13 @@ class Feature:
     shows_in: Callable[[Sequence[Run]], object] | None = None
     # What the reference must do alike.
     reference: RoundKeysAndValues | None = None
+    # A backend need not have it: vLLM may refuse it at boot, with a message.
+    optional: bool = False
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # A module that must be installed for it.
+    module: str = ""
+    # It multiplies the devices that a case needs by this.
+    devices: int = 1
 
     def __post_init__(self) -> None:
         require_known("capability", self.needs, CAPABILITIES)
@@ -71,18 +81,31 @@ class Setup:
     large: bool = False
     # The engine has served nothing, and its compilers' caches are empty.
     cold: bool = False
+    # Make a tiny model's next token depend mostly on its last, so that a drafter can guess it.
+    predictable: bool = False
+    # vLLM may refuse its features together, even those that it must take alone.
+    combined: bool = False
 
     def __post_init__(self) -> None:
         require_known("capability", self.needs, CAPABILITIES)
 
     @classmethod
-    def of(cls, features: Iterable[Feature]) -> Setup:
+    def of(cls, features: Iterable[Feature], **settings: Any) -> Setup:
         """Features compose in any order."""
         ordered = tuple(sorted(set(features), key=lambda feature: feature.name))
         if len({feature.reference for feature in ordered} - {None}) > 1:
             raise UsageError("two features ask the reference to round in different ways")
         _joined(feature.engine_args for feature in ordered if isinstance(feature.engine_args, Mapping))
-        return cls("+".join(feature.name for feature in ordered), features=ordered) if ordered else PLAIN
+        name = "+".join([*(feature.name for feature in ordered), *(each.replace("_", "-") for each in settings)])
+        return cls(name, features=ordered, **settings) if name else PLAIN
+
+    @property
+    def may_be_refused(self) -> bool:
+        return bool(self.combined and self.features) or any(feature.optional for feature in self.features)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(feature.devices for feature in self.features)
 
     @property
     def all_needs(self) -> tuple[Capability, ...]:

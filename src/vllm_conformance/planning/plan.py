@@ -16,6 +16,7 @@ from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.planning.requirements import Requirement, Scope
 from vllm_conformance.planning.selection import Selection
+from vllm_conformance.planning.shares import shard
 
 # vLLM refuses these in float16, on every backend.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -63,9 +64,8 @@ def plan(selection: Selection) -> list[Case]:
     cases = [case for backend in backends for case in _cases(backend, selection)]
     if not selection.shard:
         return cases
-    index, count = selection.shard
-    groups = set(sorted({case.id.group for case in cases})[index - 1 :: count])
-    return [case for case in cases if case.id.group in groups]
+    own = shard([case.id for case in cases], *selection.shard, selection.hindsight.durations)
+    return [case for case in cases if case.id in own]
 
 
 def idle_selectors(selection: Selection) -> list[str]:
@@ -90,6 +90,14 @@ def whole_profile(backend: str, profile: str, models: Sequence[Model] = ()) -> l
     return [str(case.id) for case in plan(Selection(profile, (backend,), tuple(models)))]
 
 
+def named_only(backend: str, models: Sequence[Model]) -> list[str]:
+    """The cases that no profile has, and that naming their mode or their model plans."""
+    modes = tuple(mode.name for mode in known_backends()[backend].all_modes)
+    checks = tuple(id for id, requirement in all_requirements().items() if requirement.cells)
+    selections = (Selection("release", (backend,), each, modes, checks=checks) for each in {(), tuple(models)})
+    return [str(case.id) for selection in selections for case in plan(selection)]
+
+
 def default_models(backend: Backend) -> list[Model]:
     return [hub_model(hub_id) for hub_id in backend.checkpoints] or list(built_in_models().values())
 
@@ -106,7 +114,10 @@ def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
             for mode in (mode for mode in modes if _runs_in(selection, backend, mode, dtype)):
                 scope = Scope(backend, model, mode, selection.profile)
                 for requirement in _suited(selection, scope, requirements):
-                    if _selected(selection, scope, requirement, model == first_model) and requirement.where(scope):
+                    if requirement.cells and not selection.dtypes and dtype != (mode.dtypes or backend.dtypes)[0]:
+                        continue  # Each costs a boot of several ranks or features.
+                    own = replace(scope, variant=requirement.variant) if requirement.cells else scope
+                    if _selected(selection, own, requirement, model == first_model) and requirement.where(own):
                         yield Case(backend, model, mode, dtype, requirement)
 
 
@@ -141,18 +152,20 @@ def _requirements(selection: Selection) -> list[Requirement]:
 
 def _suited(selection: Selection, scope: Scope, requirements: list[Requirement]) -> list[Requirement]:
     """A built-in model that is there for one thing costs a boot only where that thing can differ."""
-    backend, model, mode = scope.backend, scope.model, scope.mode
+    model = scope.model
     if "pooling" in model.kinds:
         return [each for each in requirements if each.family == "pooling"]
     named, built_in = model in selection.models, built_in_models().get(model.name) == model
-    if not (built_in and (model.kinds or model.moves_settings)) or (named and selection.checks):
+    if not (built_in and (model.kinds or model.moves_settings or model.focused)) or (named and selection.checks):
         return requirements
     if model.moves_settings:
         wanted = model.name.endswith(".moved") or selection.profile == "release" or named
-        in_mode = selection.modes or mode.name == (backend.baseline or backend.default_mode)
+        in_mode = selection.modes or scope.in_plainest_mode
         return [each for each in requirements if each.id in OF_MOVED_SETTINGS] if wanted and in_mode else []
+    if model.focused:
+        return [each for each in requirements if each.cells and each.family in model.meant_for]
     in_mode = selection.profile == "release" or (
-        (selection.modes or mode.name == backend.default_mode)
+        (selection.modes or scope.in_default_mode)
         and (named or "vision" in model.kinds or model.name in ONE_OF_EACH_KERNEL)
     )
     shared = {family for kind in model.kinds for family in FAMILIES_OF_KIND[kind] if in_mode or family == "dispatch"}
@@ -179,7 +192,9 @@ def _selected(selection: Selection, scope: Scope, requirement: Requirement, firs
     if requirement.setup.served and mode.regional == "suite" and not selection.endpoint:
         return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
     if selection.endpoint:
-        return True
+        return not requirement.cells
+    if requirement.cells:
+        return _is_meant(selection, model, requirement) and (bool(selection.modes) or requirement.cells(scope))
     if mode.variant and mode.variant.models:
         if model.name not in mode.variant.models and not (selection.modes and selection.models):
             return False
@@ -210,11 +225,16 @@ def _covers_variant(selection: Selection, requirement: Requirement, first_model:
     return selection.profile == "release" or first_model or bool(selection.models)
 
 
-def _focused(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
-    backend, model, mode = scope.backend, scope.model, scope.mode
+def _is_meant(selection: Selection, model: Model, requirement: Requirement) -> bool:
     own = built_in_models().get(model.name) != model
     named = model in selection.models and (selection.checks or selection.profile == "smoke")
-    if not (requirement.family in model.meant_for or own or named):
+    # Several ranks of a real model cost too much to be booted unasked.
+    return bool(requirement.family in model.meant_for or (own and not requirement.cells) or named)
+
+
+def _focused(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
+    backend, model, mode = scope.backend, scope.model, scope.mode
+    if not _is_meant(selection, model, requirement):
         return False
     if selection.profile == "release":
         return True

@@ -38,6 +38,21 @@ class Scope:
     model: Model
     mode: Mode
     profile: str
+    # Of the requirement in question.
+    variant: str = ""
+
+    @property
+    def in_default_mode(self) -> bool:
+        return self.mode.name == self.backend.default_mode
+
+    @property
+    def in_plainest_mode(self) -> bool:
+        return self.mode.name == (self.backend.baseline or self.backend.default_mode)
+
+
+def shipped_mode(scope: Scope) -> bool:
+    """A value for `cells`: the default mode, and in `release` the baseline too."""
+    return scope.in_default_mode or (scope.profile == "release" and scope.in_plainest_mode)
 
 
 def for_models_that_are(kind: Kind) -> Callable[[Scope], bool]:
@@ -60,6 +75,8 @@ class Requirement:
     inside: bool = False
     # A check of a focused family that the smoke profile holds.
     smoke: bool = False
+    # If given, it runs on the models that are meant for its family, and in these of their cells.
+    cells: Callable[[Scope], bool] | None = None
 
     @cached_property
     def family(self) -> str:
@@ -77,6 +94,7 @@ def requirement(
     costly: bool = False,
     inside: bool = False,
     smoke: Sequence[str] | bool = False,
+    cells: Callable[[Scope], bool] | None = None,
 ) -> Callable[[Check], Check]:
     """Declare a check. Its file names its family, and its docstring is its specification.
 
@@ -96,7 +114,9 @@ def requirement(
             id = f"{family}.{name}-{variant}".removesuffix("-")
             in_smoke = smoke if isinstance(smoke, bool) else variant in smoke
             all_needs = (*needs, *own.all_needs)
-            declared.append(Requirement(id, text, variant, own, stage, all_needs, where, costly, inside, in_smoke))
+            declared.append(
+                Requirement(id, text, variant, own, stage, all_needs, where, costly, inside, in_smoke, cells)
+            )
         check.requirements = declared  # type: ignore[attr-defined]
         return check
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements, families
 from vllm_conformance.planning.engine_arguments import read_engine_arguments
+from vllm_conformance.planning.hindsight import Hindsight
 
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -46,13 +48,17 @@ class Selection:
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
     argument_options: tuple[str, ...] = ()
     endpoint: str | None = None
+    # In minutes.
+    time_budget: float | None = None
+    hindsight: Hindsight = field(default_factory=Hindsight, compare=False)
 
     def record(self) -> dict[str, Any]:
         """What the shards of one run have in common."""
         lists = {"backends": self.backends, "modes": self.modes, "dtypes": self.dtypes, "checks": self.checks}
         lists["models"] = tuple(model.name for model in self.models)
         record = {"profile": self.profile, "seed": self.seed} | {key: sorted(value) for key, value in lists.items()}
-        rare = {"arguments": shown("", self.arguments), "endpoint": self.endpoint}
+        rare = {"arguments": shown("", self.arguments), "endpoint": self.endpoint, "time_budget": self.time_budget}
+        rare["durations"] = self.shard and self.hindsight.digest
         return record | {key: value for key, value in rare.items() if value}
 
 
@@ -68,6 +74,8 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
     arguments = read_engine_arguments(file, assignments)
     if options["seed"] < 0:
         raise UsageError("the seed must be 0 or more")
+    if (budget := options.get("time-budget")) is not None and not 0 < budget < math.inf:
+        raise UsageError("the time budget must be a number of minutes above 0")
     extras = (name for name in ("explore", "replay") if options.get(name))
     selection = Selection(
         profile=_valid("profile", [options["profile"]], PROFILES)[0],
@@ -81,6 +89,7 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
         extras=tuple(f"scheduling.{name}" for name in extras),
         arguments=arguments,
         argument_options=(*([f"--engine-config={file}"] if file else []), *map(_repeated, assignments)),
+        time_budget=budget,
     )
     return selection if endpoint is None else _of_endpoint(selection, endpoint)
 

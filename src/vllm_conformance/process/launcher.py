@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import os
 import pkgutil
+import shutil
 import signal
 import socket
 import sys
@@ -14,10 +16,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork, LauncherQuestion
 from vllm_conformance.process.service import Service
+
+SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextlib.contextmanager
@@ -74,6 +79,7 @@ class LauncherService(Service):
         status = 1
         try:
             os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self.connection.close()
             os.set_inheritable(descriptor, False)
             output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -108,18 +114,35 @@ class LauncherService(Service):
         os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
         self._children.remove(pid)
+        os.waitpid(pid, 0)
 
     def close(self) -> None:
         for pid in list(self._children):
             self.end(pid, grace=0)
 
 
-def main(service: str, descriptor: int) -> NoReturn:
+def main(service: str, descriptor: int, parent: int, scratch: str) -> NoReturn:
+    launcher: Service | None = None
+
+    def leave(*_: object) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if launcher:
+            launcher.close()
+        time.sleep(0.02)  # A dying parent hangs up a moment before it is gone.
+        if os.getppid() != parent and Path(scratch).name.startswith("vc-"):
+            shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+    # While it imports, it would not notice that its parent has hung up.
+    signal.signal(signal.SIGTERM, leave)
+    ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    if os.getppid() != parent:
+        leave()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.set_inheritable(descriptor, False)
-    pkgutil.resolve_name(service)(Connection(descriptor)).serve()
-    os._exit(0)
+    launcher = started = pkgutil.resolve_name(service)(Connection(descriptor))
+    started.serve()
+    leave()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from vllm_conformance.core.errors import OutOfTime
 
 FIRST_NOTICE_SECONDS = 5.0
 NOTICE_SECONDS = 30.0
@@ -15,6 +18,10 @@ class Progress:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self.seconds: dict[str, float] = defaultdict(float)
+        # Called whenever anything is waited for.
+        self.meanwhile: Callable[[], None] = lambda: None
+        # Past it, waiting for anything but the import raises OutOfTime.
+        self.deadline = math.inf
         self.begin("")
 
     def begin(self, case: str) -> None:
@@ -29,7 +36,10 @@ class Progress:
 
         def waiting() -> None:
             nonlocal due
+            self.meanwhile()
             now = time.monotonic()
+            if now > self.deadline and account != "import":
+                raise OutOfTime
             if (elapsed := now - began) > due:
                 due, self._last_word = elapsed + NOTICE_SECONDS, now
                 self._say(f"{self._case}: {activity} ({elapsed:.0f} s)".removeprefix(": "))

@@ -27,7 +27,7 @@ GRACE_SECONDS = 15.0
 # goes off it, or a vLLM source tree there would replace the installed vLLM.
 BOOTSTRAP = (
     "import sys; sys.path = [p for p in sys.path if p] + [sys.argv[1]]; "
-    "from vllm_conformance.process.launcher import main; main(sys.argv[2], int(sys.argv[3]))"
+    "from vllm_conformance.process.launcher import main; main(sys.argv[2], *map(int, sys.argv[3:5]), sys.argv[5])"
 )
 PLAIN_LAUNCHER = "vllm_conformance.process.launcher:LauncherService"
 
@@ -108,7 +108,14 @@ class Launcher(Peer):
         super().__init__(ours, log)
         with log.open("ab") as output, theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", BOOTSTRAP, str(PACKAGE.parent), service, str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-c",
+                    BOOTSTRAP,
+                    str(PACKAGE.parent),
+                    service,
+                    *map(str, (theirs.fileno(), os.getpid(), log.parent)),
+                ],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

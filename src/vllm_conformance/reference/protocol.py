@@ -13,6 +13,9 @@ from vllm_conformance.models.recipes import Model
 from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.process.wire import Question
 
+DraftingMethod = Literal["eagle", "eagle3", "mtp"]
+# A draft model is the model itself with this adapter merged into it.
+DISTURBING_SEED = 0
 Fp8Format = Literal["e4m3", "e5m2"]
 
 
@@ -44,6 +47,7 @@ class Passage:
     prompt_ids: Ints | None = None
     adapter_seed: int | None = None
     pngs: tuple[bytes, ...] = ()
+    adapts_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,9 @@ class Embed(Question[bytes]):
 class WriteAdapter(Question[None]):
     seed: int
     folder: str
+    adapts_head: bool = False
+    # Goes before the name of each module.
+    prefix: str = ""
 
 
 class ReadVocabulary(Question[Vocabulary]):
@@ -126,6 +133,55 @@ class WriteDraft(Question[None]):
     folder: str
 
 
+class WriteDraftingHead(Question[None]):
+    method: DraftingMethod
+    folder: str
+
+
+class ScoreDrafts(Question[list[Score]]):
+    """By output token and draft, how far the head puts that token's logit above every other."""
+
+    method: DraftingMethod
+    passages: list[Passage]
+    drafts: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class WrongModule:
+    name: str
+    class_name: str
+    operator: str
+    request: int
+    # The first step that it is wrong in, and its wrong rows there.
+    step: int
+    rows: list[int]
+    positions: list[int]
+    heads: list[int]
+    times_noise: float
+
+
+@dataclass
+class Inspection:
+    # How many points of the forward pass were compared, and the largest error over its limit: in all, and by layer.
+    points: int
+    worst: float
+    by_layer: list[float]
+    # The tokens that the rank's model was given, step after step.
+    fed: list[int]
+    module: WrongModule | None = None
+
+
+class Inspect(Question[Inspection]):
+    """Judge the modules of one rank. The first wrong one's tensors go into `evidence_file`."""
+
+    capture_file: str
+    sequences: list[Passage] | None
+    pooled: list[PoolingRequest] | None
+    conditions: Conditions
+    evidence_file: str
+
+
 ReferenceQuestion = (
     Prepare
     | ScorePassages
@@ -137,4 +193,7 @@ ReferenceQuestion = (
     | Embed
     | WriteAdapter
     | WriteDraft
+    | WriteDraftingHead
+    | ScoreDrafts
+    | Inspect
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -10,11 +12,21 @@ from typing import Any
 
 import filelock
 
-from vllm_conformance import __version__
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.results.files import LOGS, RESULTS, VIEWS, refusing_os_errors, replace_file
+from vllm_conformance.core.secrets import secrets_of_this_process, without_secrets
+from vllm_conformance.core.version import version as suite_version
+from vllm_conformance.results.files import (
+    EXPLAINED,
+    LOGS,
+    OLD_VIEWS,
+    RESULTS,
+    VIEWS,
+    refusing_os_errors,
+    replace_file,
+    supersede_views,
+)
 from vllm_conformance.results.reader import Report, cell_of, finished_cases, read_report
-from vllm_conformance.results.records import FORMAT, Record, to_json
+from vllm_conformance.results.records import FAILURES, FORMAT, Record, to_json
 
 _LOCK = ".lock"
 # Names the logs that the report wrote, so that overwriting spares anyone else's files in logs/.
@@ -40,6 +52,7 @@ class Ledger:
         self.directory = directory
         self._lock = lock
         self._logs = _indexed_logs(directory)
+        self._secrets = secrets_of_this_process()
         self._results = (directory / RESULTS).open("a", encoding="utf-8")
 
     @classmethod
@@ -48,7 +61,8 @@ class Ledger:
         with _locking(directory) as lock:
             if not overwrite:
                 check_vacant(directory)
-            for name in (*_indexed_logs(directory), _LOG_INDEX, *VIEWS, RESULTS):
+            tensors = (f"{EXPLAINED}/{file.name}" for file in (directory / EXPLAINED).glob("*.safetensors"))
+            for name in (*_indexed_logs(directory), _LOG_INDEX, *tensors, *VIEWS, *OLD_VIEWS, RESULTS):
                 (directory / name).unlink(missing_ok=True)
             ledger = cls(directory, lock)
             ledger.write(_opening())
@@ -56,7 +70,7 @@ class Ledger:
 
     @classmethod
     def resume(cls, directory: Path | str) -> Ledger:
-        """Drop what the resumed run will write again: unfinished cells, problems and the end."""
+        """Drop what the resumed run will write again: unfinished cells, problems and the end. A failure stays."""
         directory = Path(directory)
         if not (directory / RESULTS).is_file():
             raise UsageError(f"{directory} holds no {RESULTS} to resume")
@@ -68,7 +82,7 @@ class Ledger:
             return cls(directory, lock)
 
     def write(self, record: Mapping[str, Any]) -> None:
-        self._results.write(f"{to_json(dict(record))}\n")
+        self._results.write(f"{without_secrets(to_json(dict(record)), self._secrets)}\n")
         self._results.flush()
 
     def append_log(self, relative_path: Path | str, text: str) -> str:
@@ -82,7 +96,7 @@ class Ledger:
         if name not in self._logs:
             self._logs.add(name)
             _append(self.directory / _LOG_INDEX, f"{name}\n")
-        _append(self.directory / name, text)
+        _append(self.directory / name, without_secrets(text, self._secrets))
         return name
 
     def close(self, interrupted: bool = False, seconds: Mapping[str, float] | None = None) -> None:
@@ -92,6 +106,32 @@ class Ledger:
                 self.write(end)
         finally:
             self._lock.release()
+
+
+def supersede(directory: Path) -> None:
+    """Say in an old report that a run was started in its place. Nothing of it is lost, should that run never begin."""
+    if (directory / RESULTS).is_file():
+        with _locking(directory) as lock:
+            # A killed run may have stopped in the middle of a line, and is refused as it is.
+            with (directory / RESULTS).open("rb+") as results:
+                results.seek(max(0, results.seek(0, os.SEEK_END) - 1))
+                if results.read(1) == b"\n":
+                    results.write(f"{to_json({'type': 'superseded', 'at': _now()})}\n".encode())
+            supersede_views(directory)
+            lock.release()
+
+
+def add_explanation(directory: Path, explanation: Record) -> None:
+    """It replaces an earlier one of the same case, and goes before the end, which must stay the last line."""
+    with _locking(directory) as lock:
+        report = read_report(directory)
+        records = [
+            each for each in report.records if (each["type"], each.get("case")) != ("explanation", explanation["case"])
+        ]
+        records.insert(len(records) - report.ended, json.loads(without_secrets(to_json(explanation))))
+        records += [{"type": "superseded", "at": report.superseded}] if report.superseded else []
+        replace_file(directory / RESULTS, "".join(f"{to_json(record)}\n" for record in records))
+        lock.release()
 
 
 @contextmanager
@@ -114,10 +154,13 @@ def _locking(directory: Path) -> Iterator[filelock.BaseFileLock]:
 def _records_to_keep(report: Report) -> list[Record]:
     cases = finished_cases(report)
     cells = {cell_of(case_id) for case_id in cases}
+    failed = [
+        case | {"type": "earlier"} for case in report.cases if case["id"] not in cases and case["status"] in FAILURES
+    ]
     return [
         record
-        for record in report.records
-        if record["type"] not in ("problem", "end")
+        for record in (*report.records, *failed)
+        if record["type"] not in ("problem", "scope", "end")
         and (record["type"] != "case" or record["id"] in cases)
         and (record["type"] not in ("cell", "boot") or record["cell"] in cells)
     ]
@@ -140,7 +183,7 @@ def _append(path: Path, text: str) -> None:
 
 
 def _opening() -> Record:
-    return {"type": "run", "format": FORMAT, "suite": __version__, "started": _now()}
+    return {"type": "run", "format": FORMAT, "suite": suite_version(), "started": _now()}
 
 
 def _now() -> str:

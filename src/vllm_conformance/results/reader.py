@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.results.files import RESULTS, refusing_os_errors
-from vllm_conformance.results.records import FORMAT, Record, check_shape
+from vllm_conformance.results.records import FORMAT, READABLE_FORMATS, Record, check_shape, standing
+from vllm_conformance.results.text import first_line
 
 MAX_REPORT_BYTES = 1 << 30
+BRIEF_FROM_BYTES = 16 << 20
 _OPENING = b'{"type":"run"'
 
 
@@ -30,6 +34,20 @@ class Report:
     problems: list[str] = field(default_factory=list)
     torn: bool = False
     """The file stops in the middle of a line."""
+    # The failures that a resumed run found on record and ran again, by case id.
+    earlier: dict[str, Record] = field(default_factory=dict)
+    # When a later run was started in its place.
+    superseded: str = ""
+    # Cases that passed have only the fields that a verdict needs.
+    is_brief: bool = False
+
+    @property
+    def format(self) -> int:
+        return int(self.records[0]["format"]) if self.records else FORMAT
+
+    @property
+    def started(self) -> str:
+        return str(self.records[0].get("started") or "") if self.records else ""
 
     @property
     def ended(self) -> bool:
@@ -44,14 +62,31 @@ class Report:
         """What took a device's place, if the run was a rehearsal."""
         return list(dict.fromkeys(filter(None, (each.get("rehearsal") for each in self.environments))))
 
+    @property
+    def left_out(self) -> set[str]:
+        """The planned cases that the time budget had no room for."""
+        return {case_id for record in self.of_type("left_out") for case_id in record["cases"]}
+
+    @property
+    def missing(self) -> list[str]:
+        accounted_for = {case["id"] for case in self.cases} | self.left_out
+        return [case_id for case_id in self.plan if case_id not in accounted_for]
+
     def of_type(self, kind: str) -> list[Record]:
         return [record for record in self.records if record["type"] == kind]
 
     def add(self, record: Record) -> None:
+        if record["type"] == "superseded":
+            self.superseded = str(record.get("at"))
+            return
+        if record["type"] == "case":
+            record = self._as_kept(record)
         self.records.append(record)
         match record["type"]:
             case "case":
                 self.cases.append(record)
+            case "earlier":
+                self.earlier[record["id"]] = record
             case "cell":
                 self.cells.append(record)
             case "environment":
@@ -64,9 +99,26 @@ class Report:
                 self.selection = record.get("selection") or {}
                 self.shard = tuple(record["shard"]) if record.get("shard") else None
 
+    def _as_kept(self, case: Record) -> Record:
+        earlier = self.earlier.get(case["id"])
+        if earlier and standing(earlier) == "unexpected" and standing(case) != "unexpected":
+            was = f"{earlier['status']}: {first_line(earlier['message'])}"
+            return case | {"problem": f"flaky: before the run was resumed, it ended in {was}"}
+        if self.is_brief and standing(case) in ("pass", "unsupported") and not case.get("meetings"):
+            texts = {name: sys.intern(case[name]) for name in ("type", "family", "status", "message")}
+            return {"id": case["id"], "known": case["known"], "seconds": case.get("seconds"), **texts}
+        return case
 
-def read_report(directory: Path | str) -> Report:
-    report = Report(Path(directory))
+
+def read_reports(directories: Sequence[Path | str]) -> list[Report]:
+    """For a verdict. Many cases are read in brief, so that they fit in memory and their page opens."""
+    files = (Path(each, RESULTS) for each in directories)
+    brief = sum(file.stat().st_size for file in files if file.is_file()) > BRIEF_FROM_BYTES
+    return [read_report(each, brief) for each in directories]
+
+
+def read_report(directory: Path | str, brief: bool = False) -> Report:
+    report = Report(Path(directory), is_brief=brief)
     path = report.directory / RESULTS
     with refusing_os_errors(path):
         _check_readable(path)
@@ -132,8 +184,8 @@ def _starts_a_report(fragment: bytes) -> bool:
 def _check_opening(record: object) -> None:
     if not isinstance(record, dict) or record.get("type") != "run":
         raise ValueError("not a report: it does not start with a record of type 'run'")
-    if record.get("format") != FORMAT:
+    if record.get("format") not in READABLE_FORMATS:
         raise ValueError(
             f"the report has format {record.get('format')!r} and this vllm-conformance reads "
-            f"format {FORMAT}; a newer format needs a newer vllm-conformance"
+            f"formats up to {FORMAT}; a newer format needs a newer vllm-conformance"
         )

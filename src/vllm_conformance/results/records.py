@@ -10,8 +10,10 @@ import msgspec
 
 from vllm_conformance.core.cases import STATUSES
 from vllm_conformance.core.documents import converted
+from vllm_conformance.results.explanation import Explanation
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
 FAILURES = ("fail", "crash", "timeout", "blocked")
 
 Record = dict[str, Any]
@@ -39,11 +41,33 @@ class PlanLine(msgspec.Struct):
             raise ValueError(f"shard {list(self.shard)} is not [I, N] with I from 1 to N")
 
 
+class IdentityLine(msgspec.Struct):
+    switches: Record | None = None
+    models: Record | None = None
+
+
+class ScopeLine(msgspec.Struct):
+    backend: str
+    entry: str
+    cases: int
+    ran: int
+    judged: int
+    failed: int
+
+
 class EnvironmentLine(msgspec.Struct):
     build: Record
     backend: str | None = None
     variables: Record | None = None
     rehearsal: str | None = None
+    device: str | None = None
+    identity: IdentityLine | None = None
+    cpu_flags: list[str] | None = None
+
+
+class Meeting(msgspec.Struct):
+    outcome: Literal["right", "wrong", "refused"]
+    of: list[str]
 
 
 class CaseLine(msgspec.Struct):
@@ -65,6 +89,7 @@ class CaseLine(msgspec.Struct):
     notes: list[Any] | None = None
     measurements: Record | None = None
     plot: Record | None = None
+    meetings: list[Meeting] | None = None
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
@@ -92,6 +117,15 @@ class BootLine(msgspec.Struct):
     changes: Record | None = None
 
 
+class SourcesLine(msgspec.Struct):
+    files: list[str]
+
+
+class LeftOutLine(msgspec.Struct):
+    cases: list[_CaseId]
+    stopped: list[str]
+
+
 class ProblemLine(msgspec.Struct):
     message: str
 
@@ -105,8 +139,13 @@ _SHAPES: dict[str, type[msgspec.Struct]] = {
     "plan": PlanLine,
     "environment": EnvironmentLine,
     "case": CaseLine,
+    "earlier": CaseLine,
+    "scope": ScopeLine,
     "cell": CellLine,
     "boot": BootLine,
+    "explanation": Explanation,
+    "sources": SourcesLine,
+    "left_out": LeftOutLine,
     "problem": ProblemLine,
     "end": EndLine,
 }
@@ -122,6 +161,14 @@ def standing(case: Record) -> Standing:
     if status == "pass":
         return "unexpected" if case["known"] else "pass"
     return "known" if case["known"] else "unexpected"
+
+
+def error_size(case: Record) -> float | None:
+    """The RMS error of logprobs or vectors, or else the largest error over its limit. Infinite if it is not finite."""
+    measured = case.get("measurements") or {}
+    names = ["RMS error"] if "RMS error" in measured else [name for name in measured if name.endswith("error / limit")]
+    sizes = (measured[name] if isinstance(measured[name], int | float) else math.inf for name in names)
+    return max(sizes, default=None)
 
 
 def check_shape(record: object) -> None:

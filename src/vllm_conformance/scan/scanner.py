@@ -11,8 +11,9 @@ from .construction import Construction
 from .index import Index
 from .result import Finding, ScanResult, Unreadable
 from .sources import Module, read_modules
-from .tracer import Site, Tracer
+from .tracer import PastLimit, Site, Tracer
 
+NESTED = "nested too deeply to follow"
 SILENCER = re.compile(r"#\s*vllm-conformance:\s*ignore\b")
 
 
@@ -31,13 +32,15 @@ def _scan(modules: list[Module], unreadable: list[Unreadable]) -> ScanResult:
     index = Index(modules)
     construction = Construction(index)
     tracer = Tracer(index, construction)
-    too_deep = set(construction.too_deep)
+    too_deep = dict.fromkeys(construction.too_deep, NESTED)
     for module in index.model_modules:
         try:
             tracer.trace_entry_points(module)
         except RecursionError:
-            too_deep.add(module)
-    unreadable = unreadable + [Unreadable(module.path, "nested too deeply to follow") for module in too_deep]
+            too_deep[module] = NESTED
+        except PastLimit as limit:
+            too_deep[module] = str(limit)
+    unreadable = unreadable + [Unreadable(module.path, cause) for module, cause in too_deep.items()]
     findings = {
         (site.module, site.node.lineno): Finding(site.module.path, site.node.lineno, site.message)
         for site in reversed(tracer.sites)

@@ -25,7 +25,13 @@ from .values import (
     union,
 )
 
-_MAX_CALL_DEPTH = 24
+MAX_CALL_DEPTH = 48
+# For one file.
+MAX_CALLS = 5000
+
+
+class PastLimit(Exception):
+    """The trace was cut short, so finding nothing would prove nothing."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,10 @@ class Tracer:
         self._returned: dict[tuple[Function, frozenset[tuple[str, Value]]], Value] = {}
         self._active: list[Function] = []
         self._entry_point = ""
+        self._calls = 0
 
     def trace_entry_points(self, module: Module) -> None:
+        self._calls = 0
         for cls in module.definitions.classes:
             if cls in self._construction.sheltered:
                 continue
@@ -123,8 +131,13 @@ class Tracer:
             return NOTHING
         key = (function, frozenset(variables.items()))
         if key not in self._returned:
-            if self._active.count(function) > 1 or len(self._active) >= _MAX_CALL_DEPTH:
+            if self._active.count(function) > 1:
                 return NOTHING
+            self._calls += 1
+            if len(self._active) >= MAX_CALL_DEPTH:
+                raise PastLimit(f"its calls go deeper than the limit of {MAX_CALL_DEPTH}")
+            if self._calls > MAX_CALLS:
+                raise PastLimit(f"it has more ways through its calls than the limit of {MAX_CALLS:,}")
             self._active.append(function)
             try:
                 self._returned[key] = Frame(self, function, variables).run()

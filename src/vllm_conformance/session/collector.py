@@ -9,6 +9,7 @@ from functools import cached_property
 import pytest
 
 from vllm_conformance.planning.plan import Case, plan
+from vllm_conformance.planning.priorities import likeliest_first, shipped_catches
 from vllm_conformance.planning.requirements import declared_by
 from vllm_conformance.session.context import Context, case_of
 
@@ -44,7 +45,16 @@ class Collector:
         others = [item for item in items if not declared_by(getattr(item, "function", None))]
         ours = {case: item for item in items if (case := case_of(item))}
         finished = self._context.finished
-        items[:] = others + [ours[case] for case in self._plan if case in ours and str(case.id) not in finished]
+        cases = [case for case in self._plan if case in ours and str(case.id) not in finished]
+        items[:] = others + [ours[case] for case in self._in_order(cases)]
+
+    def _in_order(self, cases: list[Case]) -> list[Case]:
+        selection = self._context.selection
+        if not selection.time_budget or selection.endpoint:  # An endpoint's order is fixed, as it is cold only once.
+            return cases
+        hindsight = selection.hindsight
+        changed = hindsight.changed(self._context.lab.stack().sources) if hindsight.sources else []
+        return likeliest_first(cases, hindsight, changed, shipped_catches())
 
 
 def _parameter(case: Case) -> object:

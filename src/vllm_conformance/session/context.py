@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import math
+import platform
+import socket
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,21 +14,28 @@ from typing import Any
 import pytest
 from _pytest.mark.expression import Expression
 
-from vllm_conformance.backends import known_backends
+from vllm_conformance.backends import Backend, known_backends
 from vllm_conformance.core.cpu import cpu_flags
+from vllm_conformance.core.digests import suite_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.core.tables import without
+from vllm_conformance.engine.environment import reportable, switches_in
 from vllm_conformance.engine.facts import GivenArguments
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import set_aside
 from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.content import content_of
+from vllm_conformance.planning.deployments import connector_in
 from vllm_conformance.planning.discovery import families
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.planning.selection import select
+from vllm_conformance.results.hindsight import with_hindsight
 from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.results.records import Record
 from vllm_conformance.session.notices import Notices
 from vllm_conformance.workloads.schedules import read_schedule
 
@@ -38,12 +49,14 @@ class Context:
         self.notices = Notices(config)
         self.options = {name: config.getoption(f"--vc-{name}") for name in SELECTORS | RUN_OPTIONS}
         self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
-        self.is_worker = bool(self.worker_input)
         # The cases that the report being resumed has already.
         self.finished: set[str] = set(self.worker_input.get("vc_finished", ()))
         for name in (*known_backends(), *families()):
             config.addinivalue_line("markers", f"{name}: vllm-conformance cases of this backend or family")
-        self.selection = select(self.options, _marked_backends(config.option.markexpr))
+        selected = select(self.options, _marked_backends(config.option.markexpr))
+        self.selection = with_hindsight(selected, self.options["baseline"])
+        seconds = self.worker_input.get("vc_seconds_left", 60 * (selected.time_budget or math.inf))
+        self.deadline: float = time.monotonic() + seconds
         for name in ("boot-timeout", "step-timeout"):
             if not self.options[name] > 0:
                 raise UsageError(f"{name} must be more than 0 seconds")
@@ -55,16 +68,49 @@ class Context:
             read_schedule(self.options["replay"])
         own = [Path(file) for file in self.options["known-failures"]]
         shipped = [] if self.options["no-shipped-failures"] else sorted((FIXTURES / "known-failures").glob("*.toml"))
-        self.known = load_known_failures([*own, *shipped]).on_cpu(cpu_flags())
+        if connector_in(self.selection.arguments) not in ("", "ExampleConnector"):
+            shipped = [file for file in shipped if file.stem != "example-connector"]
+        self._all_known = load_known_failures([*own, *shipped])
+        self.known = self._all_known.on_cpu(cpu_flags())
         # The shipped failures were recorded on the suite's own engines, and another engine need not have them.
         as_recorded = not (self.selection.arguments or self.selection.endpoint)
-        self.expected = self.known if as_recorded else load_known_failures(own).on_cpu(cpu_flags())
+        self.own_known = load_known_failures(own).on_cpu(cpu_flags())
+        self.expected = self.known if as_recorded else self.own_known
         self.set_aside = set_aside(self.selection.arguments)
 
     @cached_property
     def given(self) -> GivenArguments:
         """Raises UsageError for an argument that vLLM would refuse, and for an endpoint that cannot be judged."""
         return self.lab.sort_arguments(without(self.selection.arguments, self.set_aside))
+
+    def environment_record(self, backend: Backend | None) -> Record:
+        lab, selection = self.lab, self.selection
+        stack = lab.stack()
+        # What a mode overrides stands in each boot's record, with the value that the engine got.
+        overridden = {variable for mode in (backend.modes if backend else ()) for variable in mode.env}
+        variables = {name: value for name, value in reportable(lab.environment).items() if name not in overridden}
+        variables = {} if selection.endpoint else variables
+        # The digest of the suite's code covers the built-in models.
+        own = (model for model in selection.models if built_in_models().get(model.name) != model)
+        return {
+            "type": "environment",
+            "backend": backend.name if backend else None,
+            "build": stack.build,
+            "platform": next(iter(stack.platform_classes), ""),
+            "device": stack.device,
+            "cpu_flags": sorted(cpu_flags()),
+            "python": platform.python_version(),
+            "host": socket.gethostname(),
+            "variables": variables,
+            "identity": {
+                "suite_code": suite_digest(),
+                "models": {model.name: content_of(model) for model in own},
+                "arguments": selection.record().get("arguments", {}),
+                "switches": switches_in(variables),
+                "known_failures": self._all_known.digest,
+            },
+            **({"rehearsal": stack.rehearsal} if stack.rehearsal else {}),
+        }
 
     def spec_of(self, case: Case) -> EngineSpec:
         cell = (case.backend, case.model, case.mode, case.dtype)
@@ -88,6 +134,8 @@ class Context:
             lab: Lab = EndpointLab(settings, self.notices.say, selection.endpoint, cell)
         else:
             lab = Lab(settings, self.notices.say)
+        lab.progress.deadline = self.deadline
+        lab.stream_logs_to(self.notices.log)
         self.config.add_cleanup(lab.close)
         return lab
 

@@ -9,7 +9,9 @@ import pytest
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.lab.server import Server
 from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.plan import Case
+from vllm_conformance.results.known.triggers import Triggers
 from vllm_conformance.session.context import CONTEXT
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.pictures import Pictures
@@ -61,3 +63,10 @@ def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Worklo
 @pytest.fixture
 def pictures(workloads: Workloads, reference: Reference) -> Pictures:
     return Pictures(workloads, reference)
+
+
+@pytest.fixture
+def known_triggers(case: Case, pytestconfig: pytest.Config) -> Triggers:
+    context = pytestconfig.stash[CONTEXT]
+    stack = context.lab.stack()
+    return context.known.triggers(str(case.id), all_requirements(), stack.build.get("vllm", ""), stack.device)

@@ -8,6 +8,7 @@ import pytest
 
 # xdist forwards no message of a plugin's own, so a worker's notice travels as the end of a test of this name.
 NOTICE = "vllm-conformance notice"
+LOG = "vllm-conformance log"
 
 
 class Notices:
@@ -16,6 +17,10 @@ class Notices:
 
     def say(self, text: str) -> None:
         self._config.hook.pytest_runtest_logfinish(nodeid=NOTICE, location=("", None, text))
+
+    def log(self, name: str, text: str) -> None:
+        """The recorder hears this, and appends the text to that log."""
+        self._config.hook.pytest_runtest_logfinish(nodeid=LOG, location=(name, None, text))
 
     def pytest_runtest_logfinish(self, nodeid: str, location: tuple[str, int | None, str]) -> None:
         # Only the process that writes the dots knows where its line stands.

@@ -6,28 +6,28 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
-from datetime import date, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from vllm_conformance.core.errors import Outcome, UsageError
+from vllm_conformance.backends import known_backends
+from vllm_conformance.core.errors import COULD_NOT_ASK, Outcome, UsageError, one_line
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.gate.verdict import differences, judge_run
+from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS
-from vllm_conformance.models.catalogue import built_in_models
-from vllm_conformance.planning.plan import idle_selectors, whole_profile
+from vllm_conformance.planning.plan import idle_selectors
 from vllm_conformance.planning.revisions import current_revision
+from vllm_conformance.results.identity import differences, disagreements
 from vllm_conformance.results.ledger import Ledger, check_vacant
 from vllm_conformance.results.reader import Report, finished_cases, read_report
-from vllm_conformance.results.records import Record
+from vllm_conformance.results.records import FORMAT, Record
 from vllm_conformance.session import distribution, summary
 from vllm_conformance.session.context import Context
+from vllm_conformance.session.entries import entry_records
+from vllm_conformance.session.notices import LOG
 from vllm_conformance.session.runner import RECORDS
 from vllm_conformance.session.views import write_views
-
-COULD_NOT_ASK = 2
 
 
 class Recorder:
@@ -37,6 +37,8 @@ class Recorder:
         options = context.options
         if options["resume"] and (options["overwrite"] or not options["report"]):
             raise UsageError("resuming needs the report's folder, and excludes overwriting it")
+        if options["resume"] and context.selection.time_budget:
+            raise UsageError("a run with a time budget cannot be resumed; give its report as --baseline instead")
         default = cache_root() / "reports" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{os.getpid()}"
         self._directory = Path(options["report"] or default).absolute()
         self._earlier = read_report(self._directory) if options["resume"] else None
@@ -48,7 +50,11 @@ class Recorder:
         self._plan: Record | None = None
         self._ledger: Ledger | None = None
         self._environments: list[Record] = list(self._earlier.environments) if self._earlier else []
+        self._has_sources = bool(self._earlier and self._earlier.of_type("sources"))
         self._refusals: list[str] = []
+        # Under a time budget: the cases that were begun, and those of them that it stopped.
+        self._begun: set[str] = set()
+        self._stopped: list[str] = []
         self._seconds: dict[str, float] = defaultdict(float)
         self._began = time.monotonic()
         self._report: Report | None = None
@@ -66,14 +72,6 @@ class Recorder:
         self._notes += [f"The argument {name} goes to real checkpoints only." for name in sorted(unused)]
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["vc_finished"] = sorted(self._context.finished)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        return distribution.scheduler(config, log)
-
-    @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         self._begin(ids)
 
@@ -86,22 +84,22 @@ class Recorder:
         config, selection = self._context.config, self._context.selection
         config.pluginmanager.get_plugin("terminalreporter").showfspath = False  # type: ignore[union-attr]
         cases = [str(case_id) for case_id in map(distribution.case_id_in, node_ids) if case_id]
-        self._plan = plan = {
+        plan: Record = {
             "type": "plan",
             "cases": cases,
             "revision": current_revision(),
             "shard": list(selection.shard) if selection.shard else None,
             "selection": selection.record() | {"filter": config.option.keyword},
         } | ({"notes": self._notes} if self._notes else {})
-        earlier = self._earlier
+        self._plan, earlier = plan, self._earlier
         if not (earlier and earlier.of_type("plan")):
             self._open().write(plan)
             return
-        same_cases = set(earlier.plan) == self._context.finished.union(cases)
-        if not same_cases or earlier.selection != plan["selection"]:
+        self._require_same_evidence(earlier)
+        if changes := differences(earlier.selection, plan["selection"]):
+            self._refuse(f"its plan is not this run's ({'; '.join(changes)}); resume with the selectors that began it")
+        if set(earlier.plan) != self._context.finished.union(cases):
             self._refuse("its plan is not this run's; resume with the selectors that began it")
-        if not cases:  # No case will say what is installed now.
-            self._require_same_build(self._context.lab.stack().build)
 
     def _refuse(self, cause: str) -> None:
         self._plan = None
@@ -120,16 +118,28 @@ class Recorder:
                 pytest.exit(str(error), COULD_NOT_ASK)
         return self._ledger
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._begun.add(str(distribution.case_id_in(nodeid)))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for record in getattr(report, RECORDS, ()) if self._plan else ():
             match record["type"]:
                 case "environment":
                     self._introduce(record)
+                case "sources" if not self._has_sources:
+                    self._has_sources = True
+                    self._open().write(record)
+                case "sources":
+                    pass
+                case "stopped":
+                    self._stopped.append(record["id"])
                 case "log":
                     self._open().append_log(record["name"], record["text"])
                 case "seconds":
                     for account, seconds in record["seconds"].items():
                         self._seconds[account] += seconds
+                case "shortage":
+                    pytest.exit(record["message"], COULD_NOT_ASK)
                 case "refusal":
                     self._refusals.append(record["message"])
                 case _:
@@ -137,45 +147,49 @@ class Recorder:
         if hasattr(report, RECORDS):
             setattr(report, RECORDS, ())  # pytest keeps every report to the end.
 
-    def _require_same_build(self, build: Record) -> None:
-        for earlier in self._earlier.environments if self._earlier else ():
-            if changes := differences(earlier["build"], build):
+    def pytest_runtest_logfinish(self, nodeid: str, location: tuple[str, int | None, str]) -> None:
+        if nodeid == LOG and self._plan:
+            self._open().append_log(location[0], location[2])
+
+    def _require_same_evidence(self, earlier: Report) -> None:
+        """Before any case runs, and before the report is touched."""
+        if earlier.format != FORMAT and earlier.cases:
+            self._refuse(f"it has format {earlier.format}, which does not say what it ran with; run it again")
+        context = self._context
+        for theirs in earlier.environments:
+            backend = known_backends().get(theirs.get("backend") or "")
+            if changes := disagreements(theirs, context.environment_record(backend)):
                 self._refuse(f"it comes from another build: {'; '.join(changes)}")
 
     def _introduce(self, environment: Record) -> None:
-        self._require_same_build(environment["build"])
         if environment not in self._environments:
             self._environments.append(environment)
             self._open().write(environment)
 
-    def _ledger_problems(self) -> list[str]:
-        own = [model for model in self._context.selection.models if model.name not in built_in_models()]
-
-        def release_cases(backend: str) -> list[str]:
-            return whole_profile(backend, "release") + (whole_profile(backend, "release", own) if own else [])
-
-        problems = (
-            problem
-            for each in self._environments
-            if each["backend"]
-            for problem in self._context.known.problems(
-                [each["backend"]], release_cases, each["build"]["vllm"], each["device"], date.today()
-            )
-        )
-        return list(dict.fromkeys(problems))
+    def _left_out(self, plan: Record) -> list[Record]:
+        cases = [case_id for case_id in plan["cases"] if case_id not in self._begun or case_id in self._stopped]
+        return [{"type": "left_out", "cases": cases, "stopped": self._stopped}] if cases else []
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self._plan:
-            return
-        ledger = self._open()
-        for problem in self._ledger_problems():
-            ledger.write({"type": "problem", "message": problem})
+        try:
+            if self._plan:
+                self._finish(session, exitstatus, self._plan)
+        except (OSError, MemoryError, UsageError) as error:
+            pytest.exit(one_line(error), COULD_NOT_ASK)
+
+    def _finish(self, session: pytest.Session, exitstatus: int, plan: Record) -> None:
+        ledger, context = self._open(), self._context
+        out_of_time = exitstatus != pytest.ExitCode.INTERRUPTED and context.selection.time_budget
+        for record in (
+            *(self._left_out(plan) if out_of_time else ()),
+            *entry_records(context, self._environments, self._directory),
+        ):
+            ledger.write(record)
         ledger.close(
             exitstatus == pytest.ExitCode.INTERRUPTED,
             {**self._seconds, "total": time.monotonic() - self._began},
         )
-        write_views(self._directory)
-        self._report = read_report(self._directory)
+        self._report = write_views(self._directory)
         if self._refusals:
             session.exitstatus = COULD_NOT_ASK
         elif exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import platform
-import socket
+import time
 import traceback
 from collections.abc import Generator
 from datetime import date
@@ -12,15 +11,24 @@ import pytest
 
 from vllm_conformance.core import evidence
 from vllm_conformance.core.cases import Status
-from vllm_conformance.core.errors import NO_INSIDE, Nonconformance, Outcome, Unproved, Unsupported, UsageError
-from vllm_conformance.engine.environment import reportable
+from vllm_conformance.core.errors import (
+    NO_INSIDE,
+    Nonconformance,
+    Outcome,
+    OutOfTime,
+    Unproved,
+    Unsupported,
+    UsageError,
+)
+from vllm_conformance.core.secrets import without_secrets
 from vllm_conformance.engine.facts import REFUSABLE
 from vllm_conformance.lab.handle import Engine
-from vllm_conformance.lab.limits import require_capable
+from vllm_conformance.lab.limits import require_capable, require_equipped
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known import Judgement
-from vllm_conformance.results.records import Record
+from vllm_conformance.results.records import Record, error_size
 from vllm_conformance.session.context import Context, case_of
+from vllm_conformance.session.endings import shortage_in
 
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
@@ -31,6 +39,11 @@ class Runner:
         self._context = context
         self._evidence = evidence.Evidence()
         self._introduced: set[str | None] = set()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        """Once the time is up, a case is passed over without a word. The recorder lists them."""
+        return True if case_of(item) and time.monotonic() > self._context.deadline else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -62,15 +75,18 @@ class Runner:
         spec, needs, stack = self._context.spec_of(case), case.requirement.needs, self._context.lab.stack()
         engine = Engine(self._context.lab, spec)
         require_capable(spec, needs, lambda: engine.traits)
-        if "tensor-parallel" in needs and stack.device_count < 2 and not stack.count_error:
-            raise Unsupported(f"Backend {case.backend.name} lacks tensor-parallel: this machine has one device")
+        require_equipped(spec, stack)
         for capability in sorted(set(REFUSABLE).intersection(needs)):
             if words := engine.facts.refused.get(capability):
                 raise Nonconformance(
                     f"The platform refuses {capability}: {words}\nBackend {case.backend.name} declares no such limit."
                 )
-        if stack.count_error and "tensor-parallel" in case.requirement.needs:
-            evidence.note(f"two ranks were tried, as the platform cannot count its devices: {stack.count_error}")
+        if stack.count_error and spec.setup.devices > 1:
+            evidence.note(f"several ranks were tried, as the platform cannot count its devices: {stack.count_error}")
+
+    def pytest_keyboard_interrupt(self) -> None:
+        if "lab" in vars(self._context):
+            self._context.lab.send_log(to_the_end=True)
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         case, following = case_of(item), case_of(nextitem)
@@ -88,12 +104,22 @@ class Runner:
         if not case or (call.when == "setup" and not call.excinfo):
             return report
         lab = self._context.lab
-        records = [*self._introduction(case), *lab.drain_records()]
         error = call.excinfo.value if call.excinfo else None
-        if call.when != "teardown":
+        if isinstance(error, OutOfTime):  # Both parties may be in the middle of an answer.
+            lab.stop(gently=False)
+            lab.references.close()
+        records = [*self._introduction(case), *lab.drain_records()]
+        if isinstance(error, OutOfTime):
+            records.append({"type": "stopped", "id": str(case.id)})
+            report.outcome, report.longrepr = "skipped", (report.location[0], 0, "The time budget ended.")
+        elif call.when != "teardown":
             record = self._case_record(case, error, call.duration)
             _show(report, record)
-            records.append(record)
+            if lacking := shortage_in(record["status"], record["message"]):
+                # The case is left out, so that a resumed run does it again.
+                records.append({"type": "shortage", "message": lacking})
+            else:
+                records.append(record)
             records += [{"type": "refusal", "message": str(error)}] if isinstance(error, UsageError) else []
         elif error:
             records.append({"type": "problem", "message": f"ending {case.id} failed: {error}"})
@@ -104,26 +130,13 @@ class Runner:
 
     def _introduction(self, case: Case) -> list[Record]:
         lab = self._context.lab
-        stack, backend = lab.stack(), lab.active_backend() if lab.absence(case.backend) else case.backend
+        backend = lab.active_backend() if lab.absence(case.backend) else case.backend
         name = backend.name if backend else None
         if name in self._introduced:
             return []
         self._introduced.add(name)
-        # What a mode overrides stands in each boot's record, with the value that the engine got.
-        overridden = {variable for mode in (backend.modes if backend else ()) for variable in mode.env}
-        variables = {each: value for each, value in reportable(lab.environment).items() if each not in overridden}
-        environment = {
-            "type": "environment",
-            "backend": name,
-            "build": stack.build,
-            "platform": next(iter(stack.platform_classes), ""),
-            "device": stack.device,
-            "python": platform.python_version(),
-            "host": socket.gethostname(),
-            "variables": {} if self._context.selection.endpoint else variables,
-            **({"rehearsal": stack.rehearsal} if stack.rehearsal else {}),
-        }
-        return [environment]
+        files = [f"{checksum} {file}" for file, checksum in lab.stack().sources.items()]
+        return [self._context.environment_record(backend), *([{"type": "sources", "files": files}] if files else [])]
 
     def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
         status, message = _outcome(error)
@@ -131,9 +144,9 @@ class Runner:
         present = not self._context.lab.absence(case.backend)
         judgement = Judgement()
         if present:  # No entry can excuse a backend that is not there.
-            version = stack.build["vllm"]
+            version, size = stack.build["vllm"], error_size({"measurements": self._evidence.measurements})
             known = self._context.expected if status == "pass" else self._context.known
-            judgement = known.judge(str(case.id), status, message, version, stack.device, date.today())
+            judgement = known.judge(str(case.id), status, message, version, stack.device, date.today(), size)
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
@@ -159,7 +172,7 @@ class Runner:
             "measurements": self._evidence.measurements,
             # Passes are many, so only those whose subject is the error itself keep their plot.
             "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
-        }
+        } | ({"meetings": self._evidence.meetings} if self._evidence.meetings else {})
 
 
 def _outcome(error: BaseException | None) -> tuple[Status, str]:
@@ -180,7 +193,7 @@ def _show(report: pytest.TestReport, record: Record) -> None:
     if record["problem"] or not (record["known"] or record["status"] in ("pass", "unsupported")):
         report.outcome = "failed"
         lines = (record["message"], record["problem"], f"Reproduce: {record['reproduce']}")
-        report.longrepr = "\n".join(filter(None, lines))
+        report.longrepr = without_secrets("\n".join(filter(None, lines)))
     elif record["status"] != "pass":
         report.outcome = "skipped"
         report.longrepr = (report.location[0], report.location[1] or 0, record["reason"] or record["message"])

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import shlex
 
 import pytest
 
 from vllm_conformance.gate.verdict import (
     NOTHING_PROVED,
     build_mismatches,
+    by_cause,
     caveats,
     defects,
     judge_run,
+    omissions,
     proves_something,
+    stale_entries,
 )
 from vllm_conformance.results.reader import Report
-from vllm_conformance.results.records import Record, standing
+from vllm_conformance.results.records import FAILURES, Record, standing
 from vllm_conformance.results.text import counted, printable, some_of
 from vllm_conformance.views.matrix import terminal_matrix
 
 
 def write(terminal: pytest.TerminalReporter, report: Report) -> None:
-    alike: dict[tuple[str, str], list[Record]] = defaultdict(list)
-    known: dict[str, list[str]] = defaultdict(list)
-    for case in report.cases:
-        if standing(case) == "unexpected":
-            alike[case["message"], case["problem"]].append(case)
-        elif case["known"]:
-            known[case["reason"]].append(case["id"])
-    for cases in alike.values():
-        _write_failure(terminal, report, cases)
+    known: dict[str, list[str]] = {}
+    for cause, cases in by_cause(report.cases).items():
+        if standing(cases[0]) == "unexpected":
+            _write_failure(terminal, report, cases)
+        else:
+            known[cause.removeprefix("known: ")] = [case["id"] for case in cases]
     if known:
         terminal.section("known failures", yellow=True)
     for reason, ids in known.items():
@@ -38,9 +38,11 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
 
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
+    for line in omissions([report]):
+        terminal.line(printable(line), yellow=True)
     holds = judge_run(report).holds
     scope = printable("".join(f", and it {caveat}" for caveat in caveats([report])))
-    lines = [*defects(report), *build_mismatches([report]), *report.problems]
+    lines = [*defects(report), *build_mismatches([report]), *report.problems, *stale_entries([report])]
     for line in lines if proves_something(report.cases) else [*lines, NOTHING_PROVED]:
         terminal.line(printable(line), red=True)
     terminal.line(
@@ -56,6 +58,10 @@ def _write_failure(terminal: pytest.TerminalReporter, report: Report, cases: lis
     terminal.section(f"{first['status']}: {first['id']}{others}", sep="_", red=True)
     for line in f"{first['message']}\n{first['problem']}".strip().splitlines():
         terminal.line(printable(line))
-    if first["log"] and (report.directory / first["log"]).exists():
+    if len(cases) > 1:
+        terminal.line(printable(f"Alike: {some_of([case['id'] for case in cases[1:]])}"))
+    if first.get("log") and (report.directory / first["log"]).exists():
         terminal.line(f"Log: {report.directory / first['log']}")
     terminal.line(f"Reproduce: {first['reproduce']}")
+    if first["status"] in FAILURES and not report.selection.get("endpoint"):
+        terminal.line(f"Explain: {shlex.join(['vllm-conformance', 'explain', str(report.directory), first['id']])}")

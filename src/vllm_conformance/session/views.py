@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from vllm_conformance.gate.rule import rule
-from vllm_conformance.results.reader import read_report
+from vllm_conformance.results.reader import Report, read_reports
 from vllm_conformance.views.folder import write_ruling
 
 
-def write_views(directory: Path | str) -> None:
-    reports = [read_report(directory)]
+def write_views(directory: Path | str) -> Report:
+    reports = read_reports([directory])
     write_ruling(Path(directory), reports, rule(reports, some_shards=True))
+    return reports[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_conformance.results.files import JUNIT, PAGE, SUMMARY, refusing_os_errors, replace_file
+from vllm_conformance.results.files import JUNIT, OLD_VIEWS, PAGE, SUMMARY, refusing_os_errors, replace_file
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.ruling import Ruling
 from vllm_conformance.views.junit import junit_xml
@@ -19,3 +19,5 @@ def write_ruling(directory: Path, reports: Sequence[Report], ruling: Ruling) -> 
     replace_file(directory / JUNIT, junit_xml(reports, ruling.verdict))
     replace_file(directory / SUMMARY, markdown_summary(reports, ruling))
     replace_file(directory / PAGE, html_page(reports, ruling, directory))
+    for name in OLD_VIEWS:
+        (directory / name).unlink(missing_ok=True)

@@ -2,42 +2,66 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
+from xml.sax.saxutils import quoteattr
 
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Verdict
 from vllm_conformance.results.text import first_line, printable
-from vllm_conformance.views.matrix import missing_cases
 
 
 def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
-    suites: dict[str, list[Element]] = {}
+    suites: defaultdict[str, _Suite] = defaultdict(_Suite)
     for report in reports:
         for case in report.cases:
-            suites.setdefault(backend_of(case["id"]), []).append(_recorded(case))
-        for case_id in missing_cases(report):
+            suites[backend_of(case["id"])].add(_recorded(case))
+        for case_id in report.missing:
             element = _testcase(case_id)
             _outcome(element, "error", "missing", "planned, but not in the report")
-            suites.setdefault(backend_of(case_id), []).append(element)
+            suites[backend_of(case_id)].add(element)
+        for case_id in sorted(report.left_out):
+            element = _testcase(case_id)
+            _outcome(element, "skipped", "left out", "The time budget had no room for it.")
+            suites[backend_of(case_id)].add(element)
 
     # CI servers show the names of suites and cases, and seldom anything else.
     mark = " (rehearsal)" if any(report.stand_ins for report in reports) else ""
     # A cut report or an expired entry belongs to no case, and must still turn the job red.
-    overall = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}")
+    overall, last = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}"), _Suite()
     if not verdict.holds:
         _outcome(overall, "failure", "verdict", "\n".join(verdict.lines))
+    last.add(overall)
 
-    root = Element("testsuites", name=f"vllm-conformance{mark}")
-    for name, elements in [*sorted(suites.items()), ("verdict", [overall])]:
-        suite = SubElement(root, "testsuite", name=printable(name) + mark)
-        suite.extend(elements)
-        _count(suite)
-    _count(root)
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+    everything = [*sorted(suites.items()), ("verdict", last)]
+    total = sum((suite.counts for _, suite in everything), Counter[str]())
+    lines = ['<?xml version="1.0" encoding="utf-8"?>', _opening("testsuites", f"vllm-conformance{mark}", total)]
+    for name, suite in everything:
+        lines += [_opening("testsuite", printable(name) + mark, suite.counts), *suite.lines, "</testsuite>"]
+    return "\n".join([*lines, "</testsuites>", ""])
+
+
+@dataclass
+class _Suite:
+    """Its cases are kept as text, since a tree of them all would take several times the memory."""
+
+    lines: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, testcase: Element) -> None:
+        self.lines.append(ElementTree.tostring(testcase, encoding="unicode"))
+        self.counts.update(each.tag for each in testcase.iter())
+        self.counts["milliseconds"] += round(1000 * float(testcase.get("time", 0)))
+
+
+def _opening(tag: str, name: str, counts: Counter[str]) -> str:
+    tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    numbers = " ".join(f'{attribute}="{counts[counted]}"' for attribute, counted in tags.items())
+    return f'<{tag} name={quoteattr(name)} {numbers} time="{counts["milliseconds"] / 1000:.3f}">'
 
 
 def _testcase(case_id: str) -> Element:
@@ -63,14 +87,3 @@ def _recorded(case: Record) -> Element:
 def _outcome(testcase: Element, tag: str, kind: str, text: str) -> None:
     text = printable(text)
     SubElement(testcase, tag, type=kind, message=first_line(text)).text = text
-
-
-def _count(parent: Element) -> None:
-    for name, tag in {
-        "tests": "testcase",
-        "failures": "failure",
-        "errors": "error",
-        "skipped": "skipped",
-    }.items():
-        parent.set(name, str(sum(1 for _ in parent.iter(tag))))
-    parent.set("time", f"{sum(float(each.get('time', 0)) for each in parent.iter('testcase')):.3f}")

@@ -46,17 +46,12 @@ class Matrix:
         return f"{subject}, a rehearsal with {stand_in}" if stand_in else subject
 
 
-def missing_cases(report: Report) -> list[str]:
-    recorded = {case["id"] for case in report.cases}
-    return [case_id for case_id in report.plan if case_id not in recorded]
-
-
 def matrices(reports: Sequence[Report]) -> list[Matrix]:
     every = (each for report in reports for each in report.environments)
     # One rehearsed shard makes the whole matrix a rehearsal.
     environments = {each.get("backend"): each for each in sorted(every, key=lambda each: bool(each.get("rehearsal")))}
     found: dict[str, Matrix] = {}
-    for case_id, how in _standings(reports):
+    for case_id, how in standings(reports):
         backend, model, mode, _ = case_id.split("/", 3)
         if backend not in found:
             found[backend] = Matrix(backend, environments.get(backend))
@@ -80,17 +75,20 @@ def terminal_matrix(reports: Sequence[Report]) -> str:
 def markdown_matrix(reports: Sequence[Report]) -> str:
     blocks = []
     for matrix in matrices(reports):
-        header, *rows = ([markdown_text(text) for text in row] for row in _rows(matrix, marked=True))
-        table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-        blocks += [f"### {markdown_text(_title(matrix))}", table, _totals(matrix)]
+        blocks += [f"### {markdown_text(_title(matrix))}", markdown_table(_rows(matrix, marked=True)), _totals(matrix)]
     return "\n\n".join([*blocks, _LEGEND]) if blocks else "No cases."
 
 
-def _standings(reports: Sequence[Report]) -> Iterator[tuple[str, Standing]]:
+def markdown_table(texts: Sequence[Sequence[str]]) -> str:
+    header, *rows = ([markdown_text(text) for text in row] for row in texts)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def standings(reports: Sequence[Report]) -> Iterator[tuple[str, Standing]]:
     for report in reports:
         for case in report.cases:
             yield case["id"], standing(case)
-        for case_id in missing_cases(report):
+        for case_id in report.missing:
             yield case_id, "missing"
 
 
@@ -98,11 +96,11 @@ def _rows(matrix: Matrix, marked: bool) -> list[list[str]]:
     modes = matrix.modes
     rows = [["model", *modes]]
     for model in matrix.models:
-        rows.append([model, *(_entry(matrix.tallies.get((model, mode)), marked) for mode in modes)])
+        rows.append([model, *(entry_of(matrix.tallies.get((model, mode)), marked) for mode in modes)])
     return rows
 
 
-def _entry(tally: Counter[Standing] | None, marked: bool) -> str:
+def entry_of(tally: Counter[Standing] | None, marked: bool) -> str:
     if not tally:
         return "-"
     worst = next(how for how in STANDINGS if tally[how])

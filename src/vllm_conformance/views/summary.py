@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.ruling import Ruling
 from vllm_conformance.results.text import markdown_text, printable
-from vllm_conformance.views.matrix import markdown_matrix, terminal_matrix
+from vllm_conformance.views.matrix import markdown_matrix, markdown_table, terminal_matrix
+from vllm_conformance.views.tables import tables
 
 # GitHub drops a job summary above 1 MiB.
 _MOST_MARKDOWN_LINES = 50
@@ -24,6 +25,8 @@ def terminal_summary(reports: Sequence[Report], ruling: Ruling) -> str:
 def markdown_summary(reports: Sequence[Report], ruling: Ruling) -> str:
     answers = "\n".join(f"- **{each.headline}** ({markdown_text(each.detail)})" for each in ruling.answers)
     blocks = ["## vLLM conformance", answers, markdown_matrix(reports)]
+    for table in tables(reports):
+        blocks += [f"### {markdown_text(table.title)}", markdown_table(table.rows), table.legend]
     for section in ruling.sections:
         items = [f"- {markdown_text(line)}" for line in section.lines[:_MOST_MARKDOWN_LINES]]
         if len(section.lines) > len(items):

@@ -44,11 +44,15 @@ class Workloads:
     """The same seed and family give the same requests, whichever cases ran before."""
 
     def __init__(self, engine: Recipient, seed: int, family: str, profile: str) -> None:
-        self._engine = engine
+        self._engine, self._origin = engine, (seed, family, profile)
         self._limits = engine.backend.limits
         self.random = np.random.default_rng([seed, zlib.crc32(family.encode())])
         # How many times larger than usual a sample should be.
         self.scale = RELEASE_SCALE if profile == "release" else 1
+
+    def anew(self, engine: Recipient) -> Workloads:
+        """From the first draw again, cut to fit that engine."""
+        return Workloads(engine, *self._origin)
 
     @property
     def vocabulary(self) -> int:
@@ -58,6 +62,10 @@ class Workloads:
     def reach(self) -> int:
         """The longest sequence of the checks outside `context`, which alone goes on to the engine's limit."""
         return min(self._engine.length, MOST_REACH)
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self._engine.facts.speculation_method)
 
     @property
     def _most_logprobs(self) -> int:

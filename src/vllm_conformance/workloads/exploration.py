@@ -7,18 +7,26 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Crash, Nonconformance
+from vllm_conformance.core.errors import Crash, Nonconformance, Outcome
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.workloads.builder import Workloads
+from vllm_conformance.workloads.rush import kinds_in
 from vllm_conformance.workloads.schedules import write_schedule
 
 # Each attempt is a run of the engine, and after a crash a boot too.
 SHRINK_ATTEMPTS = 150
 
 
-def explore(workloads: Workloads, examples: int, check: Callable[[list[Request]], None]) -> None:
+def explore(
+    workloads: Workloads,
+    examples: int,
+    check: Callable[[list[Request]], None],
+    known: Callable[[Outcome, set[str]], object] = lambda failure, kinds: None,
+) -> None:
+    """`known` says whether a failure, with these kinds of traffic, is one to go on past."""
     import hypothesis
 
+    chunk = workloads.edges().get("prefill chunk", workloads.reach)
     failures: list[tuple[list[Request], Nonconformance | Crash]] = []
     verdicts: dict[tuple[Request, ...], bool] = {}
     budget = SHRINK_ATTEMPTS
@@ -33,7 +41,10 @@ def explore(workloads: Workloads, examples: int, check: Callable[[list[Request]]
                 # A crashed engine is booted anew, so that the next schedule is not blamed for this one.
                 check(requests)
             except (Nonconformance, Crash) as failure:
-                failures.append((requests, failure))
+                if known(failure, kinds_in(requests, chunk)):
+                    evidence.note(f"went on past a known failure: {str(failure).splitlines()[0]}")
+                else:
+                    failures.append((requests, failure))
             verdicts[tuple(requests)] = bool(failures) and failures[-1][0] is requests
         return verdicts[tuple(requests)]
 
@@ -65,9 +76,10 @@ def _schedules(workloads: Workloads) -> Any:
     from hypothesis import strategies as st
 
     # Prompts are cut from a few texts, so that some share a prefix.
-    texts = [workloads.tokens(300) for _ in range(3)]
-    near_edges = [edge + step for edge in workloads.edges().values() for step in (-4, 0, 1) if 4 < edge < 300]
-    lengths = st.integers(1, 24) | st.sampled_from(near_edges or [300])
+    longest = min(300, workloads.reach - 20)
+    texts = [workloads.tokens(longest) for _ in range(3)]
+    near_edges = [edge + step for edge in workloads.edges().values() for step in (-4, 0, 1) if 4 < edge < longest]
+    lengths = st.integers(1, 24) | st.sampled_from(near_edges or [longest])
     token = st.sampled_from(texts[0][:16])
     sampled = {
         "top_k": st.integers(1, 30),
@@ -80,7 +92,7 @@ def _schedules(workloads: Workloads) -> Any:
         "repetition_penalty": st.sampled_from([1.3, 2.0, 0.7]),
         "presence_penalty": st.sampled_from([1.0, -2.0]),
         "frequency_penalty": st.sampled_from([1.0, -1.0]),
-        "logit_bias": st.tuples(st.tuples(token, st.sampled_from([5.0, -5.0]))),
+        **({} if workloads.speculates else {"logit_bias": st.tuples(st.tuples(token, st.sampled_from([5.0, -5.0])))}),
         **{name: st.integers(1, most) for name, most in workloads.logprobs(prompt=True).items() if most},
     }
     temperature = {"temperature": st.sampled_from([1.0, 0.5, 2.0])}

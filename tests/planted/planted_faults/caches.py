@@ -100,3 +100,9 @@ def fp8_cache_never_rounds():
 def fp8_cache_wrong_scale():
     """Keys leave the fp8 cache with the scale of another format, whose largest value is 240 and not 448."""
     emulate_fp8_cache(key_scale=240 / 448)
+
+
+@fault("cached-state-not-copied", "batch.cached-state-align", model="qwen3_next")
+def cached_state_not_copied():
+    """A request that finds its prefix in the cache starts from an empty recurrent state."""
+    around("vllm.v1.worker.mamba_utils:do_mamba_copy_block")(lambda *args, **kwargs: None)

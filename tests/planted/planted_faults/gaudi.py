@@ -48,3 +48,18 @@ def swap_mended():
 def whole_model_mended():
     """The runner finds the model inside its wrapper. The plugin's own class test fails once the whole is compiled."""
     around(f"{RUNNER}.get_model")(lambda original, runner: runner.model.model)
+
+
+@harness_plant("gaudi-window-mended")
+def window_mended():
+    """Any window gets its masks, and they are no wider over an earlier chunk than within this one."""
+    import torch
+
+    around("vllm_gaudi.v1.worker.hpu_model_runner:is_interleaved")(lambda original, config: True)
+
+    @around("vllm_gaudi.v1.worker.hpu_model_runner:HPUAttentionMetadataProcessor._set_attn_bias_for_sliding_window")
+    def _(original, processor, metadata, rows, length, window, *args):
+        narrower = original(processor, metadata, rows, length, window - 1, *args).window_attn_bias[..., :-length]
+        masked = original(processor, metadata, rows, length, window, *args)
+        bias = torch.cat([narrower, masked.window_attn_bias[..., -length:]], dim=-1)
+        return masked._replace(window_attn_bias=bias)

@@ -80,3 +80,11 @@ def multi_lora_fails_profile_run():
     def _(worker):
         if worker.lora_config and worker.lora_config.max_loras > 1:
             raise RuntimeError("planted: the trial batch has fewer rows than adapters")
+
+
+@fault("head-adapter-dropped", "lora.head")
+def head_adapter_dropped():
+    """An adapter's change to the output layer is never added."""
+    around("vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.add_lora_logits")(
+        lambda original, punica, logits, *args, **kwargs: logits
+    )

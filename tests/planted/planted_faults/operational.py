@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from planted_faults.catalogue import harness_plant
-from planted_faults.patching import after, around
+from planted_faults.patching import after, after_loading, around
 
 
 def on_frequency_penalty(act):
@@ -35,17 +35,24 @@ def decode_segfaults():
     on_frequency_penalty(lambda: signal.raise_signal(signal.SIGSEGV))
 
 
+def hang(*args):
+    """Start a child, write both ids to PLANTED_PID_FILE, and never return."""
+    child = subprocess.Popen(["sleep", "600"])
+    if path := os.environ.get("PLANTED_PID_FILE"):
+        Path(path).write_text(f"{os.getpid()}\n{child.pid}\n")
+    threading.Event().wait()
+
+
 @harness_plant("decode-hangs")
 def decode_hangs():
-    """A decode with a frequency penalty starts a child, writes both ids to PLANTED_PID_FILE and hangs."""
-
-    def hang():
-        child = subprocess.Popen(["sleep", "600"])
-        if path := os.environ.get("PLANTED_PID_FILE"):
-            Path(path).write_text(f"{os.getpid()}\n{child.pid}\n")
-        threading.Event().wait()
-
+    """A decode with a frequency penalty hangs."""
     on_frequency_penalty(hang)
+
+
+@harness_plant("boot-hangs")
+def boot_hangs():
+    """The boot hangs once the model is loaded."""
+    after_loading(hang)
 
 
 @harness_plant("native-call-raises")

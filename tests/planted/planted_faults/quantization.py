@@ -23,7 +23,7 @@ def emulate_4_bits(mistake=lambda scales, zeros: (scales, zeros)):
 
     @around(f"{FOUR_BITS}.apply_weights")
     def _(original, kernel, layer, x, bias=None):
-        return (x.float() @ layer.plain).to(x.dtype)
+        return (x.float() @ layer.plain + (0 if bias is None else bias)).to(x.dtype)
 
 
 @harness_plant("4-bit-emulated")

@@ -1,7 +1,7 @@
 """Verification of drafts that changes the output."""
 
-from planted_faults.catalogue import fault
-from planted_faults.patching import after, around
+from planted_faults.catalogue import fault, variant
+from planted_faults.patching import after, around, before
 
 REJECTION = "vllm.v1.sample.rejection_sampler"
 
@@ -36,3 +36,34 @@ def penalties_skip_drafts():
     @around(f"{REJECTION}:RejectionSampler._combine_outputs_with_spec_tokens")
     def _(original, outputs, drafts):
         return [output for output, draft in zip(outputs, drafts, strict=True) for _ in draft]
+
+
+PROPOSER = "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer"
+
+
+def in_proposals(change):
+    @around(f"{PROPOSER}.propose")
+    def _(original, proposer, *args, **given):
+        return original(proposer, *args, **given | change(given))
+
+
+@variant("eagle-states-one-row-late", None, "speculation.drafts-eagle")
+@variant("mtp-states-one-row-late", None, "speculation.drafts-mtp", "speculation.drafts-eagle3", model="qwen2")
+def states_one_row_late(_):
+    """The drafter gets each token's hidden state with the token after it. The output stays right."""
+    in_proposals(lambda given: {"target_hidden_states": given["target_hidden_states"].roll(1, 0)})
+
+
+@fault("later-drafts-keep-their-position", "speculation.drafts-eagle", "speculation.drafts-draft")
+def later_drafts_keep_their_position():
+    """The second and third drafts of a step are made at the position of the first."""
+    first = []
+
+    @before(f"{PROPOSER}.propose")
+    def _(*args):
+        first.clear()
+
+    @around(f"{PROPOSER}._get_positions")
+    def _(original, proposer, count):
+        first.append(count)
+        return (original(proposer, count) - (len(first) - 1)).clamp(min=0)

@@ -10,7 +10,7 @@ from vllm_conformance.core.paths import PACKAGE
 from vllm_conformance.probes.intercept import pass_on
 from vllm_conformance.process.service import describe
 
-VLLM_API = Path(__file__).resolve().with_name("vllm_api.py")
+CALLERS_OF_VLLM = {Path(__file__).resolve().with_name(name) for name in ("vllm_api.py", "vllm_layers.py")}
 
 
 def crash_or_own_fault(error: Exception) -> Outcome:
@@ -21,6 +21,6 @@ def crash_or_own_fault(error: Exception) -> Outcome:
     ours = [at for at, file in enumerate(files) if file.is_relative_to(PACKAGE) and file.suffix == ".py"]
     last = ours[-1]
     # Native code has no frame, so what it raises seems to come from its caller.
-    if codes[last] is pass_on.__code__ or (files[last] == VLLM_API and last < len(files) - 1):
+    if codes[last] is pass_on.__code__ or (files[last] in CALLERS_OF_VLLM and last < len(files) - 1):
         return Crash(f"The engine raised {type(error).__name__}.\n{describe(error)}")
     return SuiteError(f"The suite failed to drive the engine: {type(error).__name__}\n{describe(error)}")

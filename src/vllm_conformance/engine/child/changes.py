@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import multiprocessing
 import os
+import pickle
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +21,8 @@ from vllm_conformance.probes.intercept import pass_on
 CHANGES = {
     "multiprocessing-off": "The engine core runs in the driver's process (VLLM_ENABLE_V1_MULTIPROCESSING=0).",
     "worker-extension": "Each worker has one more method, and probes wrap its compilers to count their calls.",
-    "reseeded-ranks": "The random generators of torch and NumPy are seeded on every rank before each workload.",
-    "registry-subprocess": "The model registry inspects an architecture in the engine's process, not in a new one.",
+    "reseeded-ranks": "The random generators of torch and NumPy are seeded before each workload, on a lone rank.",
+    "registry-subprocess": "The model registry inspects an architecture in a fork, not in a new Python process.",
     "aot-loader": "The ahead-of-time loader uses the suite's Inductor cache in place of one inside vLLM's.",
     "graph-cache-tag": "torch's graph cache key also holds the environment, the device and the instruction set.",
     "graph-cache-key": "torch's graph cache key leaves out the random name that ahead-of-time compilation adds.",
@@ -66,11 +69,23 @@ def reseed(seed: int) -> None:
     _applied.add("reseeded-ranks")
 
 
-def inspect_models_in_process() -> None:
-    """vLLM inspects each new architecture in a subprocess so as not to touch a device. A fork touches none."""
+def inspect_models_in_forks() -> None:
+    """vLLM inspects each new architecture in a process that imports everything anew. A fork need not."""
+
+    def in_a_fork(inspect: Callable[[], Any]) -> Any:
+        import cloudpickle
+
+        # Not in this process: what a model imports can break a worker that starts after it.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(_call_pickled, cloudpickle.dumps(inspect)).result()
+
     registry: Any = importlib.import_module("vllm.model_executor.models.registry")
-    registry._run_in_subprocess = pass_on
+    registry._run_in_subprocess = in_a_fork
     _applied.add("registry-subprocess")
+
+
+def _call_pickled(function: bytes) -> Any:
+    return pickle.loads(function)()
 
 
 def compile_regions(model: Any, warmup_shapes: int) -> None:

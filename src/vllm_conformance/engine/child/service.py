@@ -36,6 +36,11 @@ class EngineService(Service):
                 if not keep_prefixes:
                     self._engine.forget_prefixes()
                 return pool(self._engine, requests, watch, self.beat)
+            case protocol.Sleep(level):
+                return self._engine.sleep_and_wake(level)
+            case protocol.ReloadWeights(folder):
+                self._engine.reload_weights(folder)
+                return None
             case protocol.TryWrapping(request):
                 return self.try_wrapping(request)
             case protocol.CompareArguments(arguments):
@@ -62,7 +67,7 @@ class EngineService(Service):
                 pool(engine, [PoolingRequest(request.prompt) for request in requests], watch=False, beat=self.beat)
             else:
                 drive(engine, requests, watch=False, beat=self.beat)
-        engine.ask_ranks(protocol.Reseed(0))
+        self.reseed(0)
         ranks = tuple(engine.ask_ranks(protocol.Attach(boot.probes, boot.sees_layers)))
         made = changes.applied()
         for on_rank in engine.ask_ranks(protocol.AppliedChanges()):
@@ -73,8 +78,13 @@ class EngineService(Service):
         # What was served before must not change this run: not its cache hits, nor its random draws.
         if not workload.keep_prefixes:
             self._engine.forget_prefixes()
-        self._engine.ask_ranks(protocol.Reseed(workload.draw))
-        return drive(self._engine, workload.requests, workload.watch, self.beat)
+        self.reseed(workload.draw)
+        return drive(self._engine, workload.requests, workload.watch, self.beat, workload.resets)
+
+    def reseed(self, seed: int) -> None:
+        """Several ranks keep the seeds that vLLM gave them, as the same seed on each would hide that they differ."""
+        if self._engine.config.parallel_config.world_size == 1:
+            self._engine.ask_ranks(protocol.Reseed(seed))
 
     def try_wrapping(self, request: Request) -> WrappingTrial:
         def serve(wrapped: bool) -> tuple[int, ...]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import traceback
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from vllm_conformance import __version__
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.core.digests import source_digest
+from vllm_conformance.core.digests import files_digest, source_digest, source_files
+from vllm_conformance.core.version import version as suite_version
 from vllm_conformance.engine.facts import Stack
 from vllm_conformance.process.service import describe
 
@@ -29,7 +30,7 @@ def inspect_stack() -> Stack:
         classes = vllm_api.platform_classes()
     except Exception as error:
         traceback.print_exc()
-        return Stack((), {"suite": __version__}, import_error=f"{type(error).__name__}: {error}")
+        return Stack((), {"suite": suite_version()}, import_error=f"{type(error).__name__}: {error}")
 
     backend = backend_for(classes)
     if backend and backend.forkable:
@@ -39,13 +40,15 @@ def inspect_stack() -> Stack:
     for package in backend.packages if backend else ():
         with contextlib.suppress(metadata.PackageNotFoundError):
             build[package] = metadata.version(package)
+    packages = {"vllm", *(point.module.partition(".")[0] for point in plugins)}
     build |= {
         "vllm": vllm_api.version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
-        "suite": __version__,
+        "suite": suite_version(),
+        "plugins": _loaded(plugins),
         "driver": _drivers(),
-        "source": source_digest({"vllm", *(point.module.partition(".")[0] for point in plugins)}),
+        "source": source_digest(packages),
     }
     ids = tuple(backend.device_ids()) if backend and backend.device_ids else ()
     try:
@@ -63,7 +66,13 @@ def inspect_stack() -> Stack:
         device_ids=ids,
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
+        sources={name: files_digest([file])[:8] for name, file in source_files(packages).items()},
     )
+
+
+def _loaded(plugins: Iterable[metadata.EntryPoint]) -> str:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    return ", ".join(sorted({each.name for each in plugins if allowed is None or each.name in allowed.split(",")}))
 
 
 def _unmet_needs(backend: Backend) -> tuple[str, ...]:

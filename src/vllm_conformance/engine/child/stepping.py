@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +17,8 @@ from vllm_conformance.engine.protocol import StartWatching, StopWatching
 
 # An engine that takes this many steps in a row without giving a token will never give one.
 IDLE_STEPS = 2000
-# A grammar is compiled in a thread, while steps go by.
-GRAMMAR_SECONDS = 120
+# A grammar is compiled in a thread, and a connector may fetch in one, while steps go by.
+BACKGROUND_SECONDS = 120
 _run_numbers = itertools.count()
 
 
@@ -38,6 +39,7 @@ class _Pending:
     cached_tokens: int = 0
     # Of a prompt with images, what the engine made of it.
     prompt: tuple[int, ...] | None = None
+    kv_transfer: str | None = None
 
     @property
     def started(self) -> bool:
@@ -49,6 +51,8 @@ class _Pending:
         self.cached_tokens = self.cached_tokens or result.num_cached_tokens or 0
         if self.request.images and not self.prompt:
             self.prompt = tuple(result.prompt_token_ids)
+        if result.kv_transfer_params:
+            self.kv_transfer = json.dumps(result.kv_transfer_params)
         for delta in result.outputs:
             # A sample too many runs into the last one, which then fails on its length.
             output = self.outputs[min(delta.index, len(self.outputs) - 1)]
@@ -69,6 +73,7 @@ class _Pending:
                 _pack(self.prompt_logprobs[1:], self.request.prompt[1:]),
                 self.cached_tokens,
                 self.prompt,
+                self.kv_transfer,
             )
             for output in self.outputs
         ]
@@ -78,7 +83,13 @@ def _pack(positions: Sequence[Any], tokens: Sequence[int]) -> Logprobs | None:
     return Logprobs.of([{token: entry.logprob for token, entry in (row or {}).items()} for row in positions], tokens)
 
 
-def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat: Callable[[], None]) -> Run:
+def drive(
+    engine: OfflineEngine,
+    requests: Sequence[Request],
+    watch: bool,
+    beat: Callable[[], None],
+    resets: Sequence[int] = (),
+) -> Run:
     run_number = next(_run_numbers)
     everyone = {
         f"{run_number}.{row}": _Pending(row, request, [_Output() for _ in range(request.n)])
@@ -96,6 +107,8 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
                 live[name] = everyone[name]
             else:
                 everyone[name].outputs = [_Output(finish_reason=REFUSED)]
+        if len(steps) in resets:
+            engine.forget_prefixes(of_running_requests=True)
         started = {name for name, pending in live.items() if pending.started}
         prefilling = len(live) - len(started)
 
@@ -114,8 +127,8 @@ def drive(engine: OfflineEngine, requests: Sequence[Request], watch: bool, beat:
         decoding = len(started.intersection(result.request_id for result in results))
         steps.append(Step(seconds, decoding, prefilling, signals))
         idle, heard = (0, time.monotonic()) if results else (idle + 1, heard)
-        compiling = any(pending.request.structured_outputs for pending in live.values())
-        if idle > IDLE_STEPS and not (compiling and time.monotonic() - heard < GRAMMAR_SECONDS):
+        patient = engine.has_connector or any(pending.request.structured_outputs for pending in live.values())
+        if idle > IDLE_STEPS and not (patient and time.monotonic() - heard < BACKGROUND_SECONDS):
             raise Timeout(f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished.")
         beat()
 
@@ -127,14 +140,11 @@ def pool(
     engine: OfflineEngine, requests: Sequence[PoolingRequest], watch: bool, beat: Callable[[], None]
 ) -> PoolingRun:
     run_number, idle = next(_run_numbers), 0
-    waiting = sorted(range(len(requests)), key=lambda row: requests[row].arrives)
+    for row, request in enumerate(requests):
+        engine.add_for_pooling(f"{run_number}.{row}", request)
     done: dict[int, Pooled] = {}
     steps: list[Step] = []
-    while len(done) < len(requests):
-        while waiting and (requests[waiting[0]].arrives <= len(steps) or len(done) + len(waiting) == len(requests)):
-            row = waiting.pop(0)
-            engine.add_for_pooling(f"{run_number}.{row}", requests[row])
-        live = len(requests) - len(done) - len(waiting)
+    while live := len(requests) - len(done):
         results, seconds, signals = _step(engine, watch)
         for result in results:
             row = int(result.request_id.partition(".")[2])

@@ -1,9 +1,10 @@
-"""The one module that imports vLLM, and that knows how its releases differ."""
+"""The module that drives vLLM, and that knows how its releases differ."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import os
 import platform
 import re
@@ -22,15 +23,16 @@ import vllm
 from torch.utils._pytree import tree_leaves
 from vllm import LLM, PoolingParams, SamplingParams
 from vllm.compilation.counter import compilation_counter
-from vllm.distributed.parallel_state import get_tensor_model_parallel_world_size
+from vllm.distributed import parallel_state
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+from vllm_conformance.core.cpu import cpu_name
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Images, Request
-from vllm_conformance.engine.facts import EngineFacts, Rank
+from vllm_conformance.engine.facts import EngineFacts, Rank, parallel_sizes
 from vllm_conformance.engine.protocol import RankQuestion
 from vllm_conformance.models.child import vision
 from vllm_conformance.models.child.tasks import GenerationFromImages, Task
@@ -110,7 +112,8 @@ def device_name() -> str:
     if current_platform.is_cpu():
         import cpuinfo
 
-        return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+        # The library takes a second, and on x86 gives what Linux does.
+        return cpu_name() or str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
     with contextlib.suppress(Exception):  # A platform need not implement it.
         return str(current_platform.get_device_name())
     return str(current_platform.device_name)
@@ -123,9 +126,34 @@ def device_count() -> int:
 def tensor_parallel_size() -> int | None:
     """Of this rank's group; None in a worker that has set up no group."""
     try:
-        return int(get_tensor_model_parallel_world_size())
+        return int(parallel_state.get_tensor_model_parallel_world_size())
     except AssertionError:
         return None
+
+
+def other_groups(model: Any) -> dict[str, int]:
+    """Experts are read from the layers, as their group exists whether or not it is used."""
+    sizes = {}
+    for kind, short in (("pipeline", "pp"), ("decode-context", "dcp"), ("prefill-context", "pcp")):
+        with contextlib.suppress(AssertionError, AttributeError):
+            sizes[kind] = int(getattr(parallel_state, f"get_{short}_group")().world_size)
+    if experts := [layer.moe_config.ep_size for layer in model.modules() if hasattr(layer, "moe_config")]:
+        sizes["expert"] = int(min(experts))
+    return sizes
+
+
+def custom_ops(worker: Any) -> tuple[str, ...]:
+    config = getattr(worker, "vllm_config", None)
+    return tuple(config.compilation_config.enabled_custom_ops) if config else ()
+
+
+def operator_of(module: Any) -> str:
+    """The code that does a layer's work, where the platform chooses it."""
+    if method := getattr(module, "_forward_method", None):
+        return str(getattr(method, "__qualname__", method))
+    owners = (module, getattr(module, "routed_experts", None))
+    chosen = (getattr(owner, name, None) for owner in owners for name in ("impl", "scheme", "quant_method"))
+    return type(next(filter(None, chosen), module)).__name__
 
 
 def attention_backends(worker: Any) -> tuple[str, ...]:
@@ -198,7 +226,7 @@ def preload() -> None:
     for name in PRELOADED if plugins <= {"vllm"} else ():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    changes.inspect_models_in_process()
+    changes.inspect_models_in_forks()
 
 
 class OfflineEngine:
@@ -218,7 +246,7 @@ class OfflineEngine:
 
     def facts(self, ranks: tuple[Rank, ...]) -> EngineFacts:
         config = self._engine.vllm_config
-        scheduler = config.scheduler_config
+        scheduler, core = config.scheduler_config, getattr(self._engine.engine_core, "engine_core", None)
         return EngineFacts(
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             block_size=config.cache_config.block_size,
@@ -236,6 +264,16 @@ class OfflineEngine:
             grammar_engine=config.structured_outputs_config.backend,
             quantization=config.model_config.quantization,
             takes_embeddings=bool(config.model_config.enable_prompt_embeds),
+            parallel=parallel_sizes(vars(config.parallel_config)),
+            executor=type(core.model_executor).__name__ if core else "",
+            connector=type(core.scheduler.get_kv_connector()).__name__ if core and self.has_connector else "",
+            can_sleep=bool(config.model_config.enable_sleep_mode),
+            state_cache_mode=getattr(config.cache_config, "mamba_cache_mode", ""),
+            async_scheduling=bool(scheduler.async_scheduling),
+            custom_ops=tuple(sorted({name for rank in ranks for name in rank.custom_ops})),
+            compiler_passes=tuple(
+                name for name, on in vars(config.compilation_config.pass_config).items() if on is True
+            ),
             capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
             refused=refused_by_platform(),
         )
@@ -243,6 +281,10 @@ class OfflineEngine:
     @property
     def config(self) -> Any:
         return self._engine.vllm_config
+
+    @property
+    def has_connector(self) -> bool:
+        return self.config.kv_transfer_config is not None
 
     def add(self, name: str, request: Request) -> bool:
         """False if vLLM does not accept the request's constraint, which it need not."""
@@ -283,6 +325,8 @@ class OfflineEngine:
         settings = request.sampling_parameters(lambda tokens: self._llm.get_tokenizer().decode(list(tokens)))
         if request.structured_outputs:
             settings["structured_outputs"] = StructuredOutputsParams(**settings["structured_outputs"])
+        if request.kv_transfer:
+            settings["extra_args"] = {"kv_transfer_params": json.loads(request.kv_transfer)}
         return SamplingParams(**settings, detokenize=bool(request.stop), output_kind=RequestOutputKind.DELTA)
 
     def step(self) -> list[Any]:
@@ -291,10 +335,24 @@ class OfflineEngine:
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])
 
-    def forget_prefixes(self) -> None:
-        self._llm.reset_prefix_cache()
-        if isinstance(self._task, GenerationFromImages):
+    def forget_prefixes(self, of_running_requests: bool = False) -> None:
+        self._llm.reset_prefix_cache(of_running_requests)
+        if isinstance(self._task, GenerationFromImages) and not of_running_requests:
             self._engine.reset_encoder_cache()
+
+    def sleep_and_wake(self, level: int) -> bool:
+        self._llm.sleep(level)
+        slept = bool(self._engine.is_sleeping())
+        if level == 1:
+            self._llm.wake_up()
+        else:  # That level keeps no weights.
+            self._llm.wake_up(["weights"])
+            self._llm.collective_rpc("reload_weights")
+            self._llm.wake_up(["kv_cache"])
+        return slept
+
+    def reload_weights(self, folder: str) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
     def counters(self) -> dict[str, float]:
         metrics = self._llm.get_metrics()

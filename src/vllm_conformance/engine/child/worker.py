@@ -8,13 +8,17 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
-from vllm_conformance.engine.child import changes, regions, vllm_api
+from vllm_conformance.engine.child import changes, operators, regions, vllm_api
+from vllm_conformance.engine.child.attention_feed import AttentionFeed
+from vllm_conformance.engine.child.blame import crash_or_own_fault
+from vllm_conformance.engine.child.capture import Capture
 from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.child.wrapping_trial import Trial
 from vllm_conformance.engine.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
@@ -39,11 +43,16 @@ class ConformanceExtension:
         except Exception as error:
             # Returned, since a raise would reach the driver as the engine's crash.
             traceback.print_exc()
+            if isinstance(question, protocol.TryOperator):
+                return encode(Raised.of(crash_or_own_fault(error)))
             headline = f"The suite's probe failed in the worker: {type(question).__name__}"
             return encode(Raised.of(SuiteError(f"{headline}\n{describe(error)}")))
 
 
 class Agent:
+    _capture: Capture
+    _feed: AttentionFeed
+
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._rank: int = worker.rank
@@ -74,6 +83,16 @@ class Agent:
                 return self.stop_watching()
             case protocol.EndTrial():
                 return self.end_trial()
+            case protocol.EndCapture(folder):
+                return self._capture.save(Path(folder, f"rank-{self._rank}.pt"))
+            case protocol.TryOperator(name, seed):
+                return operators.sampled(self._worker, name, seed)
+            case protocol.JudgeAttention():
+                return self._feed.judged()
+            case protocol.StartCapture():
+                self._capture = Capture(self._model())
+            case protocol.FeedAttention(requests):
+                self._feed = AttentionFeed(self._model(), requests)
             case protocol.Reseed(seed):
                 changes.reseed(seed)
             case protocol.CompileRegions(warmup_shapes):
@@ -125,6 +144,8 @@ class Agent:
             model_class=_class_name(regions.unwrapped(model)),
             kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
             tensor_parallel_size=vllm_api.tensor_parallel_size(),
+            groups=vllm_api.other_groups(model),
+            custom_ops=vllm_api.custom_ops(self._worker),
             quantized_kernels=vllm_api.quantized_kernels(model),
             model_files=regions.source_files(model),
             declines_compile_cache=vllm_api.declines_compile_cache(model),

@@ -49,11 +49,19 @@ def field_of(client: Client, path: str, name: str, body: dict[str, Any] | None =
 
 
 def metrics(client: Client) -> dict[str, float]:
-    """vLLM's counters and gauges, summed over their labels."""
+    """vLLM's counters and gauges, summed over their labels. NAME@N is data-parallel rank N's part of the tokens."""
     sums: Counter[str] = Counter()
     for sample in _samples(client):
         sums[sample.name.removesuffix("_total")] += sample.value
+        if sample.name == "vllm:generation_tokens_total":
+            sums[f"vllm:generation_tokens@{sample.labels.get('engine', 0)}"] += sample.value
     return dict(sums)
+
+
+def parallel_settings(client: Client) -> dict[str, Any]:
+    """Only a server in development mode shows them."""
+    config = field_of(client, "/server_info?config_format=json", "vllm_config")
+    return dict(config.get("parallel_config", {})) if isinstance(config, dict) else {}
 
 
 def cache_settings(client: Client) -> dict[str, str]:

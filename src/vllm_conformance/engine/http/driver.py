@@ -17,7 +17,7 @@ from vllm_conformance.core.errors import NO_INSIDE, Crash, Timeout, Unsupported
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
-from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.engine.facts import EngineFacts, parallel_sizes
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
 from vllm_conformance.engine.http.calls import Call, Reply
@@ -65,9 +65,8 @@ class HttpDriver(Driver):
         )
 
     def generate(self, workload: Generate) -> Run:
-        if workload.watch or any(
-            request.adapter or request.images or request.embeddings for request in workload.requests
-        ):
+        inside = (each.adapter or each.images or each.embeddings or each.kv_transfer for each in workload.requests)
+        if workload.watch or workload.resets or any(inside):
             raise Unsupported(NO_INSIDE)
         # vLLM gives prompt logprobs only in a whole answer, of which an abort would leave nothing.
         calls = [
@@ -139,7 +138,9 @@ class ServerDriver(HttpDriver):
                 if time.monotonic() > deadline:
                     raise Timeout(f"The server hung.\nIt was not up after {launch.boot_timeout:g} s.")
                 time.sleep(POLL_SECONDS)
-        return self._facts(arguments)
+        shows_more = launch.environment.get("VLLM_SERVER_DEV_MODE") == "1"
+        settings = description.parallel_settings(self.client) if shows_more else arguments
+        return replace(self._facts(arguments), parallel=parallel_sizes(settings))
 
     def _is_up(self) -> bool:
         with contextlib.suppress(Crash, Timeout):

@@ -41,7 +41,9 @@ MEMORY_PER_STORED_BYTE = 4
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 
 
-def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False, vocabulary: int = 0) -> Path:
+def write_tiny(
+    recipe: Recipe, seed: int, length: int = 0, reads_text: bool = False, vocabulary: int = 0, predictable: bool = False
+) -> Path:
     config = configs.build_config(recipe)
     if recipe.shrink or "vocab_size" not in recipe.config:
         config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, vocabulary)
@@ -51,10 +53,11 @@ def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = Fa
     far = length > FAR_FROM
     makers = files_digest([*Path(__file__).parent.glob("*.py"), Path(schemes.__file__)])
     stored = [recipe.model_type, recipe.quantization, recipe.pooling, recipe.routes_by_context, recipe.own_head]
-    inputs = [config.to_json_string(use_diff=False), [seed, far, reads_text], stored, transformers.__version__, makers]
+    asked = [seed, far, reads_text, predictable]
+    inputs = [config.to_json_string(use_diff=False), asked, stored, transformers.__version__, makers]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
     if not folder.exists():
-        model = build(config, seed, far, recipe)
+        model = build(config, seed, far, recipe, predictable)
         with _publishing(folder) as staging:
             model.save_pretrained(staging)
             identity = f"{recipe.model_type}-{json_digest([recipe.config, seed])[:8]}"
@@ -67,14 +70,14 @@ def write_tiny(recipe: Recipe, seed: int, length: int = 0, reads_text: bool = Fa
     return folder
 
 
-def build(config: Any, seed: int, far: bool = False, recipe: Recipe | None = None) -> Any:
+def build(config: Any, seed: int, far: bool = False, recipe: Recipe | None = None, predictable: bool = False) -> Any:
     task = tasks.task_for(config, recipe.kinds, recipe.pooling) if recipe else tasks.task_for(config)
     torch.manual_seed(seed)
     try:
         model = getattr(transformers, task.auto_class).from_config(config, dtype=torch.float32)
     except Exception as error:
         raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
-    weights.randomise(model, seed, far, bool(recipe and recipe.routes_by_context))
+    weights.randomise(model, seed, far, bool(recipe and recipe.routes_by_context), predictable)
     return model
 
 
@@ -177,11 +180,11 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         raise UsageError(f"model {folder}: Transformers cannot read its configuration: {error}") from error
 
 
-def write_adapter(model: Any, seed: int, folder: Path) -> None:
+def write_adapter(model: Any, seed: int, folder: Path, with_head: bool = False, prefix: str = "") -> None:
     """In the layout that PEFT saves."""
-    factors = weights.adapter_factors(model, seed, ADAPTER_RANK)
+    factors = weights.adapter_factors(model, seed, ADAPTER_RANK, with_head)
     tensors = {
-        f"base_model.model.{name}.lora_{part}.weight": tensor
+        f"base_model.model.{prefix}{name}.lora_{part}.weight": tensor
         for name, pair in factors.items()
         for part, tensor in zip("AB", pair, strict=True)
     }

@@ -31,6 +31,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
         "encoder-decoder": whole.is_encoder_decoder,
         "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
         "mla": latent,
+        "sparse": getattr(config, "index_topk", None),
         "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
         "gated-delta": getattr(config, "linear_num_value_heads", None),
         "alibi": _has_alibi(config),

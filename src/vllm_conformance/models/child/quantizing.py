@@ -15,8 +15,9 @@ import torch
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.child.packing import AWQ_ORDER, FP4, FP8_LARGEST, MX_BIAS, MX_GROUP, packed
 from vllm_conformance.models.child.weights import noise
+from vllm_conformance.models.schemes import stated_group
 
-LINEAR = re.compile(r"(.*\.layers\..*\.(?:\w+_proj|w[123]))\.weight")
+LINEAR = re.compile(r"(.*\.layers\..*\.(?:\w+_proj|w[123]|fc[12]))\.weight")
 FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 # An engine fuses these and then keeps one input scale, so they get the same.
 FUSED_WITH = re.compile(r"[qkv]_proj$|(gate|up)_proj$|w[13]$|(?<=experts\.)\d+")
@@ -77,7 +78,7 @@ def _compressed(matrix: Projection, scheme: Mapping[str, Any]) -> Tensors:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
-    group = QuantizationScheme.model_validate(scheme["config_groups"]["group_0"])
+    group = QuantizationScheme.model_validate(stated_group(scheme))
     largest = FP8_LARGEST if group.weights.type == "float" else 2 ** (group.weights.num_bits - 1) - 1
     groups = matrix.in_groups(group.weights.group_size or matrix.weight.shape[1])
     inputs = group.input_activations

@@ -79,7 +79,7 @@ def shrunk(config: Any, defaults: Mapping[str, Any]) -> Any:
     """A model with other modalities gives its text model."""
     if not config.is_encoder_decoder:
         config = config.get_text_config()
-    values = _stated(config)
+    values = stated(config)
     small = _capped(values, defaults) | _widths(values, defaults)
     small |= first_layers(config, values | small)
     small |= _recurrent_heads(values, values | small) | _positions(values, defaults)
@@ -101,12 +101,12 @@ def parameters(config_class: Any) -> set[str]:
     return set(inspect.signature(config_class).parameters)
 
 
-def _stated(config: Any) -> dict[str, Any]:
+def stated(config: Any) -> dict[str, Any]:
     """Without what the class works out for itself, which would otherwise keep its full size."""
     known = parameters(type(config))
     aliases = {stored: name for name, stored in config.attribute_map.items() if name in known and stored not in known}
     values = {aliases.get(name, name): value for name, value in config.to_dict().items() if name not in DROPPED}
-    values |= {name: _stated(getattr(config, name)) for name in config.sub_configs if values.get(name)}
+    values |= {name: stated(getattr(config, name)) for name in config.sub_configs if values.get(name)}
     derived = type(config)(**{name: values[name] for name in known & values.keys()}).to_dict()
     return {
         name: value for name, value in values.items() if name in known or name not in derived or derived[name] != value

@@ -28,7 +28,11 @@ class Task:
 
     def reference_logits(self, model: Any, tokens: Any, prompts: Sequence[Sequence[int]]) -> Any:
         """In fp32, for a batch of `tokens`, each row of which starts with its prompt."""
-        return model(tokens, use_cache=False).logits.float()
+        inputs = {}
+        if getattr(model.config, "prefix_lm", False):  # Its prompt attends both ways.
+            lengths = tokens.new_tensor([len(prompt) for prompt in prompts])
+            inputs["token_type_ids"] = (tokens.new_ones(tokens.shape).cumsum(1) <= lengths[:, None]).long()
+        return model(tokens, use_cache=False, **inputs).logits.float()
 
     def save_processor(self, config: Any, folder: Path) -> None:
         """Write what a tiny checkpoint needs beside its tokenizer."""

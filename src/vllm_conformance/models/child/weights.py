@@ -18,6 +18,8 @@ QUERY_GAIN = 2.0
 QUERY = re.compile(r"\.(q_proj|q_b_proj|query)\.weight$")
 FAR_QUERY_GAIN = 6.0
 FAR_DECAY = -6.0
+# With layers this weak, the last token decides the next about half the time.
+PREDICTABLE_GAIN = 0.25
 # With Transformers' own decay, a gated-delta layer forgets its state within a token or two.
 SLOW_DECAY = -3.0
 CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
@@ -37,7 +39,9 @@ def noise(seed: int, name: str, shape: Any) -> Any:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool = False) -> None:
+def randomise(
+    model: Any, seed: int, far: bool = False, routes_by_context: bool = False, predictable: bool = False
+) -> None:
     embedding = _embedding(model)
     head: Any = getattr(model.get_output_embeddings(), "weight", None)
     transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
@@ -58,7 +62,7 @@ def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool 
             weight.copy_(values)
         elif name.endswith("linear_attn.A_log"):
             weight.copy_(values / 4 + SLOW_DECAY)
-        elif name.endswith("_proj_bias"):
+        elif (name.endswith("mamba.A_log") and weight.ndim > 1) or name.endswith("_proj_bias"):
             weight.copy_(values / 4)
         elif weight.ndim > 1:
             fan_in = (
@@ -68,12 +72,14 @@ def randomise(model: Any, seed: int, far: bool = False, routes_by_context: bool 
         elif _is_final_norm(name):
             # Random signs stop a tied embedding from voting for itself. Some norms add 1 to the weight.
             weight.add_(noise(seed, f"{name} sign", weight.shape).sign() * (1 + values / 4) - 1)
-        elif name.endswith("mamba.dt_bias"):
+        elif name.endswith(("mamba.dt_bias", "mamba.dt_proj.bias")):
             # Large steps forget the state at once, and the gated norm then magnifies rounding.
             weight.copy_(values / 4 - 3)
         else:
             weight.add_(values / 4)
     _temper_unscaled_attention(model)
+    for name, weight in model.named_parameters() if predictable else ():
+        weight.mul_(PREDICTABLE_GAIN if WRITES_RESIDUAL.search(name) else 1)
     if far:
         _make_distant_tokens_matter(model, neutral)
     if embedding is head:
@@ -163,13 +169,14 @@ def _route_by_token(model: Any, by_token: dict[str, Any], neutral: dict[str, Any
     vocabulary, hidden = embedding.shape
     order = noise(seed, "routing", (vocabulary, width)).argsort()
     embedding[:, :width] = torch.linspace(-1.5, 1.5, width)[order]
+    by_context = routers(model).keys() - by_token
     for name, weight in model.named_parameters():
         if WRITES_RESIDUAL.search(name):
             axis = -2 if weight.ndim > 1 and weight.shape[-2] == hidden else -1
             weight.narrow(axis, 0, width).zero_()
         elif weight.shape == (hidden,):
             weight[:width] = neutral[name][:width] - (1 if _is_final_norm(name) else 0)
-        elif ROUTER_BIAS.search(name) and f"{name.rpartition('.')[0]}.weight" not in routers(model).keys() - by_token:
+        elif ROUTER_BIAS.search(name) and f"{name.rpartition('.')[0]}.weight" not in by_context:
             weight.zero_()
     for name, weight in by_token.items():
         experts = weight.shape[0]
@@ -177,13 +184,14 @@ def _route_by_token(model: Any, by_token: dict[str, Any], neutral: dict[str, Any
         weight[torch.arange(experts), noise(seed, name, (experts,)).argsort()] = 2.0
 
 
-def adapter_factors(model: Any, seed: int, rank: int) -> dict[str, tuple[Any, Any]]:
-    """LoRA's A and B for each attention and dense MLP projection, by module name."""
-    width = routing_width(model)
-    targets = "q_proj|k_proj|v_proj|o_proj|qkv_proj" + ("" if width else "|gate_proj|up_proj|down_proj")
+def adapter_factors(model: Any, seed: int, rank: int, with_head: bool = False) -> dict[str, tuple[Any, Any]]:
+    """LoRA's A and B for each linear layer of the language model's blocks, routers apart, by module name."""
+    width, decoder = routing_width(model), model.get_decoder()
+    wanted = {module for name, module in decoder.named_modules() if re.search(r"\d\.", name)}
+    wanted |= {model.get_output_embeddings()} if with_head else set()
     factors = {}
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and re.search(rf"\.({targets})$", name):
+        if isinstance(module, torch.nn.Linear) and module in wanted and not ROUTER.search(f"{name}.weight"):
             # In proportion to the weight, so that real checkpoints are moved as far as tiny ones.
             size = float(module.weight.detach().std()) / 8 / rank**0.5
             a = noise(seed, f"{name} A", (rank, module.in_features)) / module.in_features**0.5

@@ -48,8 +48,8 @@ def quantized_modules(stored: Parts) -> dict[str, dict[str, Any]]:
 
 def dequantized(stored: Parts, scheme: Parts) -> dict[str, Any]:
     tensors = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in PARTS}
+    read = {"gptq": _gptq, "awq": _awq}.get(scheme["quant_method"], _scaled)
     for module, parts in quantized_modules(stored).items():
-        read = {"gptq": _gptq, "awq": _awq}.get(scheme["quant_method"], _scaled)
         tensors[f"{module}.weight"] = read(parts, scheme)
     for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_proj_blocks")]:
         values, exponents = FP4[unpacked(tensors.pop(f"{name}_blocks"), 4)], tensors.pop(f"{name}_scales")

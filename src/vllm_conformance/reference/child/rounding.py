@@ -43,7 +43,7 @@ def rounded_copy(model: Any, dtype: Any) -> Any:
     for weight in rounded.parameters():  # Buffers stay: RoPE's frequencies are fp32 in every dtype.
         weight.data = weight.data.to(dtype)
     # Attention kernels add ALiBi in fp32. Rounding it, as Transformers does, would loosen the bound ninefold.
-    if build := getattr(rounded.base_model, "build_alibi_tensor", None):
+    if build := getattr(getattr(rounded, "base_model", None), "build_alibi_tensor", None):
         rounded.base_model.build_alibi_tensor = lambda mask, heads, dtype: build(mask, heads, torch.float32)
     return rounded
 

@@ -16,23 +16,29 @@ import transformers
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Floats
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.child import checkpoints, configs, describing, tokenizing, weights
+from vllm_conformance.models.child import checkpoints, configs, describing, drafters, tokenizing, weights
 from vllm_conformance.models.child.tasks import TASKS, Transcription
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.process.service import Service
-from vllm_conformance.reference.child import loading, pooling, rounding, seeing
+from vllm_conformance.reference.child import drafting, inspecting, loading, pooling, rounding, seeing
+from vllm_conformance.reference.child.captured import Captured, Point
 from vllm_conformance.reference.child.chunking import CHUNK, LONG_PROMPT, Chunker
+from vllm_conformance.reference.child.forcing import Forcing
 from vllm_conformance.reference.child.passes import Passes
 from vllm_conformance.reference.child.scorer import scorer_digest
 from vllm_conformance.reference.protocol import (
+    DISTURBING_SEED,
     Conditions,
     DrawPicture,
     Embed,
+    Inspect,
+    Inspection,
     Passage,
     Prepare,
     ReadVocabulary,
     ReferenceQuestion,
     Score,
+    ScoreDrafts,
     ScorePassages,
     ScorePooling,
     Scores,
@@ -40,6 +46,7 @@ from vllm_conformance.reference.protocol import (
     TokenizeWithImages,
     WriteAdapter,
     WriteDraft,
+    WriteDraftingHead,
 )
 
 # fp32 has no finer dtype to be measured against, so its noise is taken as this share of bf16's.
@@ -75,8 +82,14 @@ class ReferenceService(Service):
                 return self._tokenizer().encode(text)
             case Tokenize(messages):
                 return self._tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-            case WriteAdapter(seed, folder):
-                checkpoints.write_adapter(self._exact, seed, Path(folder))
+            case Inspect():
+                return self.inspect(question)
+            case ScoreDrafts():
+                return self.score_drafts(question)
+            case WriteAdapter(seed, folder, adapts_head, prefix):
+                checkpoints.write_adapter(self._exact, seed, Path(folder), adapts_head, prefix)
+            case WriteDraftingHead(method, folder):
+                drafters.build_head(method, self._exact).save(Path(self._checkpoint.path), Path(folder))
             case WriteDraft(folder):
                 self.write_draft(Path(folder))
         return None
@@ -88,7 +101,9 @@ class ReferenceService(Service):
         self._rounded: dict[str, Any] = {}
         self._chunks_exactly = False
         if model.recipe:
-            folder = checkpoints.write_tiny(model.recipe, seed, model.length, model.reads_text, model.vocabulary)
+            folder = checkpoints.write_tiny(
+                model.recipe, seed, model.length, model.reads_text, model.vocabulary, model.predictable
+            )
         else:
             folder = checkpoints.locate(model.selector)
         self._tokenizer = cache(
@@ -108,29 +123,70 @@ class ReferenceService(Service):
 
     def write_draft(self, folder: Path) -> None:
         """The model slightly disturbed, so that it guesses right often but not always."""
-        with self._merged([self._exact], adapter_seed=0):
+        with self._merged([self._exact], DISTURBING_SEED):
             self._exact.save_pretrained(folder)
-        for file in Path(self._checkpoint.path).glob("tokenizer*"):
+        for file in (*Path(self._checkpoint.path).glob("tokenizer*"), *Path(self._checkpoint.path).glob("*process*")):
             (folder / file.name).write_bytes(file.read_bytes())
+
+    def score_drafts(self, question: ScoreDrafts) -> list[Score]:
+        passes, exact = self._passes(question.dtype), drafters.build_head(question.method, self._exact)
+        heads = {passes.exact: exact, passes.rounded: rounding.rounded_copy(exact, passes.rounded.dtype)}
+
+        def leads(model: Any) -> dict[int, Floats]:
+            self.beat()
+            return dict(
+                enumerate(drafting.leads(model, heads[model], each, question.drafts) for each in question.passages)
+            )
+
+        return list(passes.score(leads).values())
 
     def score(self, passages: Sequence[Passage], conditions: Conditions) -> list[Scores]:
         passes = self._passes(conditions.dtype)
         first_chunk = (self._checkpoint.rope_switch or 0) + 1 if conditions.long_rope else CHUNK
         longest_whole = max(LONG_PROMPT, first_chunk) if self._checkpoint.task != Transcription.name else math.inf
         scores: dict[tuple[int, str], Score] = {}
-        for adapter_seed in {passage.adapter_seed for passage in passages}:
-            alike = {row: passage for row, passage in enumerate(passages) if passage.adapter_seed == adapter_seed}
+        for adapter in {(each.adapter_seed, each.adapts_head) for each in passages}:
+            alike = {row: each for row, each in enumerate(passages) if (each.adapter_seed, each.adapts_head) == adapter}
             long = {row: each for row, each in alike.items() if len(each.prompt) > longest_whole and not each.pngs}
             short = [row for row in alike if row not in long]
             if long and not self._chunks_exactly:
                 Chunker(self._exact, self.beat, first_chunk).require_exact(next(iter(long.values())).prompt)
                 self._chunks_exactly = True
-            merged = self._merged([passes.exact, passes.rounded], adapter_seed)
+            merged = self._merged([passes.exact, passes.rounded], *adapter)
             with merged, rounding.keys_and_values(self._exact, conditions.rounding):
                 scores |= passes.score(partial(self._in_chunks, long, first_chunk))
                 for batch, tokens in self._batches(passages, short, conditions.long_rope):
                     scores |= passes.score(partial(self._whole, {row: passages[row] for row in batch}, tokens))
         return [Scores(scores[row, "output"], scores.get((row, "prompt"))) for row in range(len(passages))]
+
+    def inspect(self, question: Inspect) -> Inspection:
+        passages, pooled, conditions = question.sequences or [], question.pooled or [], question.conditions
+        sequences = [each.prompt + each.output for each in passages] + [each.prompt for each in pooled]
+        captured, passes = Captured(question.capture_file, sequences), self._passes(conditions.dtype)
+        least_noise = passes.share * torch.finfo(passes.rounded.dtype).eps / 4
+
+        def compared(row: int) -> list[inspecting.Compared]:
+            forcing = Forcing(captured, row, len(sequences[row]))
+
+            def expected(model: Any) -> dict[Point, Floats]:
+                language = model.get_decoder() if "vision" in self._checkpoint.traits else model
+                with forcing.during(model, language) as values:
+                    if pooled:
+                        pooling.vector(model, self._processor, self._checkpoint.pooling, pooled[row])
+                    else:
+                        [(_, tokens)] = self._batches(passages, [row], conditions.long_rope)
+                        self._whole({row: passages[row]}, tokens, model)
+                return values
+
+            adapter = (None, False) if pooled else (passages[row].adapter_seed, passages[row].adapts_head)
+            with (
+                self._merged([passes.exact, passes.rounded], *adapter),
+                rounding.keys_and_values(self._exact, conditions.rounding),
+            ):
+                return inspecting.compared(row, forcing.checked, passes.score(expected), least_noise)
+
+        points = [compared(row) for row in range(len(sequences))]
+        return inspecting.inspection(captured, points, self._checkpoint.head_size, question.evidence_file)
 
     def score_pooling(self, requests: Sequence[PoolingRequest], dtype: str) -> list[Score]:
         def vectors(model: Any) -> dict[int, Floats]:
@@ -161,10 +217,10 @@ class ReferenceService(Service):
         return Passes(self._exact, self._rounded[narrow], share, "moe" in self._checkpoint.traits, self._inputs)
 
     @contextlib.contextmanager
-    def _merged(self, models: Sequence[Any], adapter_seed: int | None) -> Iterator[None]:
+    def _merged(self, models: Sequence[Any], adapter_seed: int | None, with_head: bool = False) -> Iterator[None]:
         factors = {}
         if adapter_seed is not None:
-            factors = weights.adapter_factors(self._exact, adapter_seed, checkpoints.ADAPTER_RANK)
+            factors = weights.adapter_factors(self._exact, adapter_seed, checkpoints.ADAPTER_RANK, with_head)
         originals = []
         for name, (a, b) in factors.items():
             merged = self._exact.get_submodule(name).weight + checkpoints.ADAPTER_SCALING * b @ a

@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import glob
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_conformance.core.cases import OPTIONAL
+from vllm_conformance.core.meetings import spelt, trigger_in
+from vllm_conformance.core.places import place_in
 from vllm_conformance.results.reader import Report, backend_of
-from vllm_conformance.results.records import FAILURES, standing
+from vllm_conformance.results.records import FAILURES, Record, error_size, standing
 from vllm_conformance.results.text import first_line, printable
 
 PLACEHOLDER = "TODO: say why this fails, and link the issue"
+# An error may grow by this much with another seed or device before it counts as another fault.
+ROOM = 1.5
 
 
 def draft(reports: Sequence[Report]) -> str:
-    """One entry for each backend, status and signature. It names ids, so it excuses no case unseen."""
-    groups: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
+    """One entry for each backend, status, signature and place. It names ids, so it excuses no case unseen."""
+    groups: defaultdict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
     left_out = []
     for case in (case for report in reports for case in report.cases if standing(case) == "unexpected"):
         signature = first_line(printable(case["message"]))
-        if reason := _why_left_out(case["id"], case["status"], signature):
+        if reason := _why_left_out(case, signature):
             left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")
         else:
-            groups[backend_of(case["id"]), case["status"], signature].add(case["id"])
+            groups[backend_of(case["id"]), case["status"], signature, place_in(case["message"])].append(case)
 
-    blocks = [_entry(status, signature, sorted(ids)) for (_, status, signature), ids in sorted(groups.items())]
+    blocks = [_entry(*key[1:], groups[key]) for key in sorted(groups)]
     if left_out:
         blocks.append("\n".join(left_out))
     return "\n\n".join(blocks or ["# No unexpected failures."]) + "\n"
 
 
-def _entry(status: str, signature: str, ids: list[str]) -> str:
-    patterns = [_quoted(glob.escape(case_id)) for case_id in ids]
+def _entry(status: str, signature: str, place: str, cases: list[Record]) -> str:
+    patterns = [_quoted(glob.escape(case_id)) for case_id in sorted({case["id"] for case in cases})]
+    largest = max((error_size(case) or 0 for case in cases), default=0) if status == "fail" else 0
     case = patterns[0] if len(patterns) == 1 else "[\n" + "".join(f"  {each},\n" for each in patterns) + "]"
     return "\n".join(
         [
@@ -41,12 +47,18 @@ def _entry(status: str, signature: str, ids: list[str]) -> str:
             f"case = {case}",
             f"status = {_quoted(status)}",
             f"signature = {_quoted(signature)}",
+            *([f"trigger = {_quoted(spelt(trigger))}"] if (trigger := trigger_in(signature)) else []),
+            *([f"place = {_quoted(place)}"] if place else []),
+            *([f"max_error = {ROOM * largest:.3g}"] if 0 < largest < math.inf else []),
             f"reason = {_quoted(PLACEHOLDER)}",
         ]
     )
 
 
-def _why_left_out(case_id: str, status: str, signature: str) -> str | None:
+def _why_left_out(case: Record, signature: str) -> str | None:
+    case_id, status = case["id"], case["status"]
+    if str(case.get("problem")).startswith("flaky"):
+        return "is flaky, and an entry expects a case to fail each time."
     if status == "error":
         return "is the suite's own error, which no entry covers."
     if status not in FAILURES:

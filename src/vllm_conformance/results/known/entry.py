@@ -12,9 +12,12 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from vllm_conformance.results.text import printable
+from vllm_conformance.core.meetings import spelt, trigger_in
+from vllm_conformance.core.places import place_in
+from vllm_conformance.results.text import first_line, printable
 
 _WILDCARD = re.compile(r"[*?\[]")
+_BETWEEN_WORDS = re.compile(r"[*?/]|\[!?.[^\]]*\]|\[.*")
 
 
 def comparable(text: str) -> str:
@@ -39,6 +42,11 @@ class Glob:
         return self.fixed_start == self.folded
 
     @cached_property
+    def words(self) -> tuple[str, ...]:
+        """Texts of which each stands within one part of any id that it matches."""
+        return tuple(filter(None, _BETWEEN_WORDS.split(self.folded)))
+
+    @cached_property
     def _expression(self) -> re.Pattern[str]:
         return re.compile(fnmatch.translate(self.folded))
 
@@ -60,6 +68,14 @@ class KnownFailure:
     device: Glob | None = None
     expires: date | None = None
     cpu_flag: str | None = None
+    # Each is a set of features and kinds of traffic that together set the fault off.
+    triggers: tuple[frozenset[str], ...] = ()
+    # Its patterns say where the fault may show, and a case among them may pass.
+    is_scope: bool = False
+    # Further texts, any of which may stand in the message in place of the signature.
+    more_signatures: tuple[str, ...] = ()
+    max_error: float | None = None
+    place: str = ""
 
     def applies_to(self, vllm_version: str, device: str) -> bool:
         if self.device is not None and not self.device.matches(device or ""):
@@ -80,5 +96,23 @@ class KnownFailure:
     def expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires
 
-    def fits(self, status: str, message: str) -> bool:
-        return status == self.status and comparable(self.signature) in comparable(message)
+    def fits(self, status: str, message: str, error: float | None = None) -> bool:
+        return not self.misfit(status, message, error)
+
+    def misfit(self, status: str, message: str, error: float | None = None) -> str:
+        """What it expects and does not find; empty if it covers the failure."""
+        text, failing_set = comparable(message), trigger_in(first_line(message))
+        if status != self.status or not any(
+            comparable(each) in text for each in (self.signature, *self.more_signatures)
+        ):
+            return f"{self.status} with {self.signature!r} in the message"
+        if failing_set is not None and self.triggers and failing_set not in self.triggers:
+            return f"the set {' or '.join(map(spelt, self.triggers))} to fail"
+        if self.place and comparable(self.place) != comparable(place_in(message)):
+            return f"it at {self.place}, and not at {place_in(message) or 'an unknown place'}"
+        if self.max_error is not None and error is not None and error > self.max_error:
+            return f"an error of at most {self.max_error:g}, and this one is {error:.3g}"
+        return ""
+
+    def covers(self, case_id: str) -> bool:
+        return any(pattern.matches(case_id) for pattern in self.patterns)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
 
 from vllm_conformance.backends import known_backends
+from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.results.known.entry import Glob, KnownFailure
+from vllm_conformance.results.known.index import CaseIndex
+from vllm_conformance.results.known.triggers import Triggers
+from vllm_conformance.results.records import Record
 
 
 @dataclass(frozen=True)
@@ -25,22 +30,42 @@ class KnownFailures:
         self.entries = tuple(entries)
         # Drafted files list thousands of plain ids, which need no search.
         self._by_id: dict[str, list[int]] = {}
-        self._globs: list[tuple[Glob, int]] = []
-        for position, entry in enumerate(self.entries):
-            for pattern in entry.patterns:
-                if pattern.is_literal:
-                    self._by_id.setdefault(pattern.folded, []).append(position)
-                else:
-                    self._globs.append((pattern, position))
+        globs = [(pattern, at) for at, entry in enumerate(self.entries) for pattern in entry.patterns]
+        counts = Counter(word for pattern, _ in globs for word in pattern.words)
+        # A glob is tried only on ids that hold its rarest word.
+        self._by_word: dict[str, list[tuple[Glob, int]]] = {}
+        self._by_part: dict[str, list[tuple[Glob, int]]] = {}
+        for pattern, position in globs:
+            self._by_id.setdefault(pattern.folded, []).append(position)
+            if not pattern.is_literal:
+                rarest = min(pattern.words, key=lambda word: (counts[word], -len(word)), default="")
+                self._by_word.setdefault(rarest, []).append((pattern, position))
+
+    @property
+    def digest(self) -> str:
+        """Of what the entries excuse, wherever their files lie and however they explain it."""
+        words = ("origin", "reason", "link", "triggers")
+        excused = ([str(value) for name, value in vars(each).items() if name not in words] for each in self.entries)
+        return f"{len(self.entries)} entries, {json_digest(sorted(excused))[:8]}"
 
     def on_cpu(self, flags: Collection[str]) -> KnownFailures:
         """Without the entries for an instruction set that the host lacks. One CPU name covers many of those."""
         return KnownFailures(entry for entry in self.entries if entry.applies_on(flags))
 
-    def judge(self, case_id: str, status: str, message: str, vllm_version: str, device: str, today: date) -> Judgement:
+    def judge(
+        self,
+        case_id: str,
+        status: str,
+        message: str,
+        vllm_version: str,
+        device: str,
+        today: date,
+        error: float | None = None,
+    ) -> Judgement:
         if status in ("error", "unsupported"):
             return Judgement()
         matching = [entry for entry in self._matching(case_id) if entry.applies_to(vllm_version, device)]
+        matching = [entry for entry in matching if not entry.is_scope or entry.fits(status, message)]
         if not matching:
             return Judgement()
         current = [entry for entry in matching if not entry.expired(today)]
@@ -48,14 +73,25 @@ class KnownFailures:
             if status == "pass":
                 problem = f"unexpected pass: {entry.origin} expects {entry.status}; remove or narrow it"
                 return Judgement(True, entry.reason, entry.link, problem)
-            if entry.fits(status, message):
+            if entry.fits(status, message, error):
                 return Judgement(True, entry.reason, entry.link)
         for entry in matching:
-            if status == "pass" or entry.fits(status, message):
+            if status == "pass" or entry.fits(status, message, error):
                 return Judgement(problem=_expiry(entry))
-        entry = (current or matching)[0]
-        expected = f"{entry.status} with {entry.signature!r} in the message"
-        return Judgement(problem=f"another kind of failure: {entry.origin} expects {expected}")
+        # One that fails only by its size or its place says more than one with another signature.
+        entry = max(current or matching, key=lambda entry: not entry.misfit(status, message).startswith(entry.status))
+        return Judgement(
+            problem=f"another kind of failure: {entry.origin} expects {entry.misfit(status, message, error)}"
+        )
+
+    def triggers(self, case_id: str, requirements: Iterable[str], vllm_version: str, device: str) -> Triggers:
+        ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
+        entries = (entry for entry in self.entries if entry.triggers and entry.applies_to(vllm_version, device))
+        return Triggers(case_id, tuple(entry for entry in entries if any(map(entry.covers, ids))))
+
+    def expired(self, backends: Collection[str], vllm_version: str, device: str, today: date) -> list[str]:
+        past = (entry for entry in self.entries if entry.expired(today) and entry.applies_to(vllm_version, device))
+        return [_expiry(entry) for entry in past if any(_concerned(each, backends) for each in entry.patterns)]
 
     def problems(
         self,
@@ -68,27 +104,54 @@ class KnownFailures:
         """Expired entries and dead patterns, the same however narrow the run."""
 
         @cache
-        def release(backend: str) -> frozenset[str] | None:
+        def release(backend: str) -> CaseIndex | None:
             try:
-                return frozenset(case_id.casefold() for case_id in release_cases(backend))
+                return CaseIndex(release_cases(backend))
             except UsageError:
                 return None
 
-        found = []
-        for entry in self.entries:
-            if not entry.applies_to(vllm_version, device):
-                continue
-            if entry.expired(today) and any(_concerned(each, backends) for each in entry.patterns):
-                found.append(_expiry(entry))
+        found = self.expired(backends, vllm_version, device, today)
+        for entry in (entry for entry in self.entries if entry.applies_to(vllm_version, device)):
             for pattern in entry.patterns:
                 if flaw := _flaw(pattern, backends, release):
                     found.append(f"{entry.origin}: the pattern {pattern.text!r} {flaw}")
         return found
 
+    def scopes(
+        self, backend: str, cases: Sequence[Record], whole: Sequence[str], vllm_version: str, device: str
+    ) -> list[Record]:
+        """For each cause with a scope, how much of that ran and failed. Only all shards together can show it stale."""
+        ran, counts = {case["id"]: case for case in cases}, defaultdict[str, Counter[str]](Counter)
+        for case_id in {*whole, *ran} if any(entry.is_scope for entry in self.entries) else ():
+            entries = [
+                each for each in self._matching(case_id) if each.is_scope and each.applies_to(vllm_version, device)
+            ]
+            for reason in {entry.reason for entry in entries}:
+                case, alike = ran.get(case_id), [entry for entry in entries if entry.reason == reason]
+                counts[reason].update(
+                    cases=1,
+                    ran=bool(case),
+                    judged=bool(case and any(_cleared(entry, case) for entry in alike)),
+                    failed=bool(case and any(entry.fits(case["status"], case["message"]) for entry in alike)),
+                )
+        return [{"type": "scope", "backend": backend, "entry": reason, **counts[reason]} for reason in sorted(counts)]
+
     def _matching(self, case_id: str) -> list[KnownFailure]:
-        positions = {position for pattern, position in self._globs if pattern.matches(case_id)}
-        positions.update(self._by_id.get(case_id.casefold(), ()))
-        return [self.entries[position] for position in sorted(positions)]
+        return [self.entries[position] for position in sorted(self._positions(case_id))]
+
+    def _positions(self, case_id: str) -> set[int]:
+        parts = case_id.casefold().split("/")
+        for part in set(parts) - self._by_part.keys():
+            self._by_part[part] = [each for word, globs in self._by_word.items() if word in part for each in globs]
+        positions = {at for part in parts for pattern, at in self._by_part[part] if pattern.matches(case_id)}
+        return positions.union(self._by_id.get(case_id.casefold(), ()))
+
+
+def _cleared(entry: KnownFailure, case: Record) -> bool:
+    """A combination keeps a trigger's parts apart, so its pass says nothing unless it has served them together."""
+    if entry.triggers and case["family"] == "combination":
+        return any(each["outcome"] == "right" and {*each["of"]} in entry.triggers for each in case.get("meetings", ()))
+    return bool(case["status"] == "pass")
 
 
 def _expiry(entry: KnownFailure) -> str:
@@ -104,7 +167,7 @@ def _concerned(pattern: Glob, backends: Collection[str]) -> list[str]:
     return [backend for backend in backends if backend.casefold().startswith(first.fixed_start)]
 
 
-def _flaw(pattern: Glob, backends: Collection[str], release: Callable[[str], frozenset[str] | None]) -> str:
+def _flaw(pattern: Glob, backends: Collection[str], release: Callable[[str], CaseIndex | None]) -> str:
     concerned = _concerned(pattern, backends)
     if not concerned:
         first = Glob(pattern.folded.partition("/")[0])
@@ -113,7 +176,6 @@ def _flaw(pattern: Glob, backends: Collection[str], release: Callable[[str], fro
         return ""
     # A pattern for several backends is sound if one of them has such a case, though the one in hand may not.
     for backend in dict.fromkeys([*concerned, *_concerned(pattern, known_backends())]):
-        ids = release(backend) or frozenset()
-        if pattern.folded in ids or (not pattern.is_literal and any(map(pattern.matches, ids))):
+        if (ids := release(backend)) and ids.has_match(pattern):
             return ""
     return f"matches no case in the release list of {' or '.join(sorted(concerned))}"

@@ -13,7 +13,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.spelling import suggestion
+from vllm_conformance.core.meetings import PARTS
+from vllm_conformance.core.spelling import require_known, suggestion
 from vllm_conformance.results.known.entry import Glob, KnownFailure, comparable
 from vllm_conformance.results.known.judge import KnownFailures
 from vllm_conformance.results.records import FAILURES
@@ -21,18 +22,25 @@ from vllm_conformance.results.records import FAILURES
 FORMAT = 1
 MAX_FILE_BYTES = 16 << 20
 _Text = Annotated[str, msgspec.Meta(description="text in quotes")]
+_Texts = Annotated[str | list[str], msgspec.Meta(description="text in quotes, or a list of such")]
 _OptionalText = Annotated[str | None, msgspec.Meta(description="text in quotes")]
 
 
 class FailureTable(msgspec.Struct):
-    case: Annotated[str | list[str], msgspec.Meta(description="text in quotes, or a list of such")]
     status: _Text
-    signature: _Text
+    signature: _Texts
     reason: _Text
+    case: _Texts = []
+    scope: _Texts = []
     link: _Text = ""
     vllm: _OptionalText = None
     device: _OptionalText = None
     cpu_flag: _OptionalText = None
+    trigger: _Texts = []
+    max_error: Annotated[Annotated[float, msgspec.Meta(gt=0)] | None, msgspec.Meta(description="a number above 0")] = (
+        None
+    )
+    place: _Text = ""
     # A date, with or without quotes.
     expires: Any = None
 
@@ -86,19 +94,39 @@ def _failure_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
     written = typed_table(table, FailureTable, "key")
-    patterns = [written.case] if isinstance(written.case, str) else written.case
+    if written.case and written.scope:
+        raise ValueError("it has both 'case' and 'scope'; every case must fail, and in a scope some may pass")
+    if not {"case", "scope"} & {key.lower() for key in table}:
+        raise ValueError("'case' is missing")
+    patterns = _listed(written.case or written.scope)
+    signatures = [_filled("signature", each) for each in _listed(written.signature) or [""]]
     return KnownFailure(
         origin=origin,
         patterns=tuple(Glob(_filled("case", each)) for each in patterns or [""]),
         status=_status(_filled("status", written.status)),
-        signature=_filled("signature", written.signature),
+        signature=signatures[0],
+        more_signatures=tuple(signatures[1:]),
+        max_error=written.max_error,
+        place=written.place.strip(),
         reason=_filled("reason", written.reason),
         link=written.link.strip(),
         vllm=None if written.vllm is None else _version_range(_filled("vllm", written.vllm)),
         device=None if written.device is None else Glob(_filled("device", written.device)),
         expires=None if written.expires is None else _date(written.expires),
         cpu_flag=None if written.cpu_flag is None else _filled("cpu_flag", written.cpu_flag).lower(),
+        triggers=tuple(map(_trigger, _listed(written.trigger))),
+        is_scope=bool(written.scope),
     )
+
+
+def _listed(texts: str | list[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _trigger(text: str) -> frozenset[str]:
+    parts = [part.replace("_", "-") for part in re.findall(r"[^+,\s]+", _filled("trigger", text).lower())]
+    require_known("part of a trigger", parts or [text], PARTS)
+    return frozenset(parts)
 
 
 def _filled(key: str, text: str) -> str:

@@ -6,18 +6,22 @@ import base64
 import hashlib
 import html
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from string import Template
 from urllib.parse import quote
 
+from vllm_conformance.core.documents import converted
+from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing, to_json
 from vllm_conformance.results.ruling import Ruling
 from vllm_conformance.results.text import printable
-from vllm_conformance.views.matrix import Matrix, matrices, missing_cases
+from vllm_conformance.views.matrix import Matrix, matrices
 from vllm_conformance.views.summary import terminal_summary
+from vllm_conformance.views.tables import tables
 
 _COPIED_FIELDS = ("id", "status", "reason", "problem", "reproduce", "seconds", "notes", "measurements")
 
@@ -32,6 +36,8 @@ def html_page(reports: Sequence[Report], ruling: Ruling, location: Path) -> str:
         "findings": [asdict(section) for section in ruling.sections],
         "backends": [_backend(matrix, reports) for matrix in matrices(reports)],
         "cases": [case for report in reports for case in _cases(report, location)],
+        "passed": _passed_in_brief(reports),
+        "tables": [asdict(table) for table in tables(reports)],
         "cells": [cell for report in reports for cell in report.cells],
         "boots": [boot for report in reports for boot in report.of_type("boot")],
     }
@@ -48,7 +54,8 @@ def html_page(reports: Sequence[Report], ruling: Ruling, location: Path) -> str:
 
 def _backend(matrix: Matrix, reports: Sequence[Report]) -> Record:
     environments = (each for report in reports for each in report.environments)
-    distinct = {to_json(each): each for each in environments if each.get("backend") == matrix.backend}
+    own = ({**each, "cpu_flags": None} for each in environments if each.get("backend") == matrix.backend)
+    distinct = {to_json(each): each for each in own}
     return {
         "name": matrix.backend,
         "subject": matrix.subject,
@@ -60,8 +67,26 @@ def _backend(matrix: Matrix, reports: Sequence[Report]) -> Record:
 
 def _cases(report: Report, location: Path) -> list[Record]:
     folder = os.path.relpath(report.directory, location)
-    missing = [{"id": each, "status": "missing", "standing": "missing"} for each in missing_cases(report)]
-    return [_case(case, folder) for case in report.cases] + missing
+    missing = [{"id": each, "status": "missing", "standing": "missing"} for each in report.missing]
+    explained = {each["case"]: _explanation(each) for each in report.of_type("explanation")}
+    listed = (case for case in report.cases if not (report.is_brief and standing(case) == "pass"))
+    return [_case(case, folder) | explained.get(case["id"], {}) for case in listed] + missing
+
+
+def _passed_in_brief(reports: Sequence[Report]) -> dict[str, list[str]]:
+    """By cell, the requirements alone."""
+    passed: dict[str, list[str]] = {}
+    for case in (case for report in reports if report.is_brief for case in report.cases if standing(case) == "pass"):
+        cell, _, requirement = case["id"].rpartition("/")
+        passed.setdefault(cell, []).append(sys.intern(requirement))
+    return passed
+
+
+def _explanation(record: Record) -> Record:
+    explanation = converted(record, Explanation)
+    by_layer = {"x": "layer", "y": "largest error of a module, over its limit", "limit": 1}
+    plot = by_layer | {"values": [_rounded(value) for value in explanation.error_by_layer]}
+    return {"explanation": printable("\n".join(explanation.lines())), "layers": plot if plot["values"] else None}
 
 
 def _case(case: Record, folder: str) -> Record:

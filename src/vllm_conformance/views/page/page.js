@@ -21,6 +21,10 @@ function factTable(pairs) {
   return element("table", { className: "facts" }, ...pairs.map(row));
 }
 
+function searchedText(each) {
+  return (each.searched ??= `${each.id} ${each.status} ${each.message ?? ""} ${each.reason ?? ""}`.toLowerCase());
+}
+
 function tally(cases) {
   const counts = Object.fromEntries(STANDINGS.map((standing) => [standing, 0]));
   for (const each of cases) counts[each.standing] += 1;
@@ -48,8 +52,9 @@ function matrixEntry(scope, cases) {
   return element("td", {}, link);
 }
 
-function environmentFacts({ type, backend, build, variables, ...rest }) {
-  return factTable([build, rest, variables ?? {}].flatMap(Object.entries).map(([name, value]) => [name, value ?? "none"]));
+function environmentFacts({ type, backend, build, variables, cpu_flags, identity, ...rest }) {
+  const { switches, ...evidence } = identity ?? {};
+  return factTable([build, rest, evidence, variables ?? {}].flatMap(Object.entries).map(([name, value]) => [name, value ?? "none"]));
 }
 
 function backendCard({ name, subject, models, modes, environments }) {
@@ -76,6 +81,17 @@ function backendCard({ name, subject, models, modes, environments }) {
       element("summary", { className: "quiet" }, "Build and environment"), ...environments.map(environmentFacts)));
 }
 
+function tableCard({ title, rows: [header, ...rows], legend }) {
+  const row = ([name, ...entries]) =>
+    element("tr", {}, element("th", { scope: "row" }, name), ...entries.map((text) => element("td", {}, text)));
+  return element("details", { className: "card support" },
+    element("summary", {}, title),
+    element("div", { className: "scroll" }, element("table", {},
+      element("thead", {}, element("tr", {}, ...header.map((text) => element("th", { scope: "col" }, text)))),
+      element("tbody", {}, ...rows.map(row)))),
+    element("p", { className: "quiet" }, legend));
+}
+
 function caseBody(each) {
   return element("div", { className: "body" },
     each.problem && element("p", { className: "callout unexpected" }, each.problem),
@@ -84,6 +100,8 @@ function caseBody(each) {
     each.standing === "missing" && element("p", {}, "Planned, but not in the report."),
     each.message && element("pre", { className: "message" }, each.message),
     each.plot && errorPlot(each.plot),
+    each.explanation && element("pre", { className: "explanation" }, each.explanation),
+    each.layers && errorPlot(each.layers),
     each.measurements && factTable(Object.entries(each.measurements)),
     ...(each.notes ?? []).map((note) => element("p", { className: "quiet" }, String(note))),
     each.reproduce && element("pre", { className: "command", title: "Reproduce this case" }, each.reproduce),
@@ -139,10 +157,10 @@ function currentScope() {
 
 function showCases() {
   const scope = currentScope();
-  const words = byId("search").value.toLowerCase().split(/\s+/);
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const standing = byId("standing").value;
   const matching = report.cases.filter((each) => within(each.id, scope)
-    && (!standing || each.standing === standing) && words.every((word) => each.searched.includes(word)));
+    && (!standing || each.standing === standing) && words.every((word) => searchedText(each).includes(word)));
   const showMore = () => {
     const shown = byId("cases").childElementCount;
     byId("cases").append(...matching.slice(shown, shown + CASES_AT_ONCE).map((each) => caseRow(each, scope)));
@@ -166,7 +184,9 @@ function navigate() {
   byId("scope").scrollIntoView({ block: "nearest" });
 }
 
-for (const each of report.cases) each.searched = `${each.id} ${each.status} ${each.message ?? ""} ${each.reason ?? ""}`.toLowerCase();
+for (const [cell, requirements] of Object.entries(report.passed)) {
+  for (const requirement of requirements) report.cases.push({ id: `${cell}/${requirement}`, status: "pass", standing: "pass" });
+}
 report.cases.sort((one, other) => STANDINGS.indexOf(one.standing) - STANDINGS.indexOf(other.standing));
 
 byId("about").textContent = [
@@ -177,7 +197,8 @@ byId("about").textContent = [
 byId("answers").append(...report.answers.map(answerCard));
 byId("findings").append(...report.findings.map(findingCard));
 byId("backends").append(...report.backends.map(backendCard), element("p", { className: "quiet" },
-  "Passed/applicable cases over all dtypes: ✓\u00a0pass, !\u00a0known failure, ✕\u00a0unexpected, ?\u00a0missing."));
+  "Passed/applicable cases over all dtypes: ✓\u00a0pass, !\u00a0known failure, ✕\u00a0unexpected, ?\u00a0missing."),
+  ...report.tables.map(tableCard));
 byId("standing").append(...STANDINGS.map((standing) => element("option", { value: standing }, standing)));
 byId("search").oninput = byId("standing").onchange = showCases;
 window.onhashchange = navigate;

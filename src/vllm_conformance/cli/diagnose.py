@@ -1,0 +1,108 @@
+"""`explain` and `export`. Each runs a saved case again, with the options that the report has for it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from vllm_conformance.core.errors import Outcome, UsageError
+from vllm_conformance.core.secrets import WITHHELD, without_secrets
+from vllm_conformance.core.spelling import suggestion
+from vllm_conformance.diagnosis.explain import Explainer
+from vllm_conformance.diagnosis.export import Exporter
+from vllm_conformance.results.explanation import Explanation
+from vllm_conformance.results.files import EXPLAINED, refusing_os_errors
+from vllm_conformance.results.ledger import add_explanation
+from vllm_conformance.results.reader import read_report
+from vllm_conformance.results.records import FAILURES, Record
+from vllm_conformance.results.text import printable
+from vllm_conformance.session.views import write_views
+
+# Takes the words that follow `vllm-conformance`, and pytest plugins.
+Run = Callable[[Sequence[str], Sequence[object]], int]
+
+
+def explain(run: Run, directory: Path, case_id: str, tries_switches: bool = True) -> int:
+    case = _saved_case(directory, case_id)
+    explainer = _explainer(directory, case, tries_switches)
+    _run_again(run, directory, case, explainer)
+    print(printable(without_secrets("\n".join(explainer.explanation.lines()))))
+    return 0
+
+
+def export(run: Run, directory: Path, case_id: str, folder: Path) -> int:
+    case = _saved_case(directory, case_id)
+    with refusing_os_errors(folder), tempfile.TemporaryDirectory() as staging:
+        if folder.exists() and any(folder.iterdir()):
+            raise UsageError(f"{folder} is not empty; name a new folder")
+        explainer = _explainer(directory, case, tries_switches=True)
+        explainer.then = Exporter(Path(staging), explainer.explanation).write
+        _run_again(run, directory, case, explainer)
+        if not Path(staging, "reproduce.py").exists():
+            raise UsageError(f"{case['id']} has nothing to export. {explainer.explanation.left}")
+        if explainer.tensors.exists():
+            Path(staging, explainer.explanation.tensors).parent.mkdir()
+            shutil.copyfile(explainer.tensors, Path(staging, explainer.explanation.tensors))
+        _say("running reproduce.py")
+        shown = subprocess.run([sys.executable, Path(staging, "reproduce.py")], capture_output=True).returncode
+        if not shown:
+            raise UsageError(
+                f"the fault of {case['id']} does not show without the suite, so nothing was written. "
+                "It may need the suite's statistics, or layers that the suite has wrapped"
+            )
+        shutil.copytree(staging, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        folder.chmod(folder.stat().st_mode | 0o55)
+    seen = "It exits with 1 here." if shown == 1 else f"It needs the checkpoint at {folder / 'model'}."
+    print(f"Wrote {folder / 'reproduce.py'}. {seen}")
+    return 0
+
+
+def _say(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr, flush=True)
+
+
+def _saved_case(directory: Path, case_id: str) -> Record:
+    cases = {case["id"].casefold(): case for case in read_report(directory).cases}
+    if not (case := cases.get(case_id.strip().casefold())):
+        failed = [each["id"] for each in cases.values() if each["status"] in FAILURES]
+        raise UsageError(f"{directory} has no case {case_id}; {suggestion(case_id, failed[:20] or list(cases)[:20])}")
+    return case
+
+
+def _explainer(directory: Path, case: Record, tries_switches: bool) -> Explainer:
+    tensors = f"{EXPLAINED}/{re.sub(r'[^A-Za-z0-9_.+-]', '_', case['id'])}.safetensors"
+    (directory / tensors).unlink(missing_ok=True)
+    return Explainer(Explanation(case["id"], tensors=tensors), directory / tensors, tries_switches=tries_switches)
+
+
+def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) -> None:
+    words = shlex.split(case.get("reproduce") or "")[1:]
+    if words[:1] != ["run"] or "--endpoint" in words:
+        raise UsageError(f"{case['id']} was not run on an engine that the suite can start")
+    if "--trust-remote-code" in words or any(WITHHELD in word for word in words):
+        _say("the case ran with remote code or a withheld argument, which it does not get here")
+        words = [word for word in words if word != "--trust-remote-code" and WITHHELD not in word]
+    if case["status"] not in FAILURES:
+        explainer.explanation.left = f"The status of the case is {case['status']}, so it shows no fault of the engine."
+    else:
+        _say(f"running {case['id']} again")
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+            status = run([*words, "--report", scratch], [explainer])
+        for error in explainer.raised:
+            raise UsageError(f"{case['id']} could not be explained: {error}") if isinstance(error, Outcome) else error
+        if status > 1 or not (explainer.explanation.failure or explainer.explanation.left):
+            raise UsageError(f"{case['id']} could not be run again; try: {case['reproduce']}")
+    explanation = explainer.explanation
+    explanation.tensors = explanation.tensors if explainer.tensors.exists() else ""
+    add_explanation(directory, {"type": "explanation", **msgspec.to_builtins(explanation)})
+    write_views(directory)

@@ -1,0 +1,56 @@
+"""Where in the engine's code a crash took place."""
+
+from __future__ import annotations
+
+import re
+from itertools import pairwise
+
+Stack = list[tuple[str, str, str]]
+
+FRAME = re.compile(r'File "(.+?)", line (\d+),? in (\S+)')
+# In the stack that a worker writes of its native code. A frame with no source has line 0.
+NATIVE_FRAME = re.compile(r'File "(.+?)", line ([1-9]\d*), in (\w+)')
+PLUMBING = re.compile(
+    r"/(vllm_conformance|torch|numpy|safetensors|prometheus_client|multiprocessing|concurrent|asyncio)/|contextlib|^<"
+    r"|/vllm/(v1/executor|v1/engine|entrypoints|compilation|tracing|utils|distributed/device_communicators)/"
+    r"|/vllm/(v1/serial_utils|v1/worker/worker_base|_custom_ops|model_executor/custom_op)\.py"
+)
+INTRODUCTION = "The innermost frame outside vLLM's plumbing is"
+_PLACES = [re.compile(rf"^{lead} (.+):\d+ in (\S+)\.$", re.MULTILINE) for lead in (INTRODUCTION, "Raised at")]
+
+
+def innermost_frame(log: str) -> str:
+    """A worker's own stack comes first in the log, and those that pass the failure on follow it."""
+    before, fatal, dump = log.partition("Fatal Python error")
+    if native := NATIVE_FRAME.search(log.partition("Segfault encountered")[2]):
+        frames = [native.groups()]
+    elif fatal:
+        frames = FRAME.findall(dump[max(0, dump.find("Current thread")) :])
+    else:
+        # What was logged as a warning was survived.
+        lines = "\n".join(line for line in before.splitlines() if "WARNING" not in line[:80])
+        chains = sorted(_chains(lines), key=_was_handled)
+        frames = [frame for chain in chains for stack in chain for frame in stack[::-1]]
+    file, line, function = next((frame for frame in frames if not PLUMBING.search(frame[0])), ("", "", ""))
+    return f"{re.split(r'/(?:site|dist)-packages/', file)[-1]}:{line} in {function}" if file else ""
+
+
+def _chains(log: str) -> list[list[Stack]]:
+    """The log's stacks, each together with those that were raised from it."""
+    chains: list[list[Stack]] = []
+    for before, text in pairwise(log.split("Traceback (most recent call last)")):
+        if not (chains and "the above exception" in before.lower()):
+            chains.append([])
+        chains[-1].append(FRAME.findall(text))
+    return chains
+
+
+def _was_handled(chain: list[Stack]) -> bool:
+    """A stack begins where its error was caught. One that ended the engine got as far as the plumbing."""
+    return bool(chain[-1]) and not PLUMBING.search(chain[-1][0][0])
+
+
+def place_in(message: str) -> str:
+    """The file's name and the function, which stay the same from one machine and release to the next."""
+    found = next(filter(None, (pattern.search(message) for pattern in _PLACES)), None)
+    return f"{found[1].rpartition('/')[2]} in {found[2]}" if found else ""

@@ -1,0 +1,96 @@
+"""Gives a serving model's attention seeded queries, keys and values, and holds what comes out to fp64.
+
+So the backend's own runner lays out the paged cache and the batch, whatever form those take.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_conformance.engine.child import vllm_api
+from vllm_conformance.engine.child.samples import Rounding, Sample, measured
+from vllm_conformance.engine.facts import Sampled
+
+# Every request is made to say this token, which no prompt has, so a decoding row is told by its position alone.
+SAID = 1
+QUERY_GAIN = 2.0
+
+
+class AttentionFeed:
+    def __init__(self, model: Any, requests: Sequence[tuple[int, int, int]]) -> None:
+        self._requests = requests
+        self._layer = layer = next(
+            each for each in model.modules() if hasattr(each, "impl") and hasattr(each, "head_size")
+        )
+        self._dtype, random = next(model.parameters()).dtype, torch.Generator().manual_seed(0)
+        self._given = [
+            [
+                (gain * torch.randn(prompt + output, heads, layer.head_size, generator=random)).to(self._dtype)
+                for gain, heads in ((QUERY_GAIN, layer.num_heads), (1, layer.num_kv_heads), (1, layer.num_kv_heads))
+            ]
+            for _, prompt, output in requests
+        ]
+        self._rows: list[tuple[int, int, int]] = []
+        # By kind of step and request: each position's output.
+        self._made: dict[tuple[str, int], dict[int, Any]] = {}
+        self._hooks = [
+            model.register_forward_pre_hook(self._begin, with_kwargs=True),
+            layer.register_forward_pre_hook(self._feed),
+            layer.register_forward_hook(self._keep),
+            model.logits_processor.register_forward_hook(self._dictate),
+        ]
+
+    def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        rows = enumerate(zip(*(kwargs[name].flatten().tolist() for name in ("input_ids", "positions")), strict=True))
+        self._rows = [
+            (row, request, position)
+            for row, (token, position) in rows
+            for request, (own, prompt, output) in enumerate(self._requests)
+            if (token == own and position < prompt) or (token == SAID and prompt <= position < prompt + output)
+        ]
+
+    def _feed(self, layer: Any, args: Any) -> Any:
+        fed = []
+        for part, tensor in enumerate(args[:3]):
+            rows = torch.zeros(tensor.numel() // self._given[0][part][0].numel(), *self._given[0][part].shape[1:])
+            for row, request, position in self._rows:
+                rows[row] = self._given[request][part][position]
+            fed.append(rows.view(tensor.shape).to(tensor))
+        return (*fed, *args[3:])
+
+    def _keep(self, layer: Any, args: Any, output: Any) -> None:
+        decoding = {position >= self._requests[request][1] for _, request, position in self._rows}
+        kind = "mixed" if len(decoding) > 1 else "decode" if any(decoding) else "prefill"
+        rows = output.to("cpu", copy=True).reshape(-1, layer.num_heads, layer.head_size)
+        for row, request, position in self._rows:
+            self._made.setdefault((kind, request), {})[position] = rows[row]
+
+    def _dictate(self, processor: Any, args: Any, logits: Any) -> None:
+        if logits is not None:
+            logits[..., SAID] = 1000
+
+    def judged(self) -> list[Sampled]:
+        for hook in self._hooks:
+            hook.remove()
+        layer, samples = self._layer, []
+        for (kind, request), made in self._made.items():
+            what = (
+                f"{kind} steps of {layer.num_heads} heads of size {layer.head_size}, {layer.num_kv_heads} KV heads, "
+                f"a {self._requests[request][1]}-token prompt"
+            )
+            formula = partial(_attended, self._given[request], torch.tensor(list(made)))
+            sample = Sample(what, vllm_api.operator_of(layer), [torch.stack(list(made.values()))], formula)
+            samples.append(measured(sample, self._dtype))
+        return samples
+
+
+def _attended(given: Sequence[Any], positions: Any, kept: Rounding) -> list[Any]:
+    queries, keys, values = given
+    grouped = queries[positions].double().unflatten(1, (keys.shape[1], -1))
+    scores = kept(torch.einsum("pkgd,tkd->kgpt", grouped, keys.double()) / keys.shape[2] ** 0.5)
+    shares = kept(scores.masked_fill(torch.arange(len(keys)) > positions[:, None], -torch.inf).softmax(-1))
+    return [kept(torch.einsum("kgpt,tkd->pkgd", shares, values.double()).flatten(1, 2))]

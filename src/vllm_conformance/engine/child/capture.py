@@ -1,0 +1,74 @@
+"""Records what each module of an uncompiled model gets and gives, in the order of the calls."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from vllm_conformance.engine.child import vllm_api
+
+LAYER = re.compile(r".*?\.\d+(?=\.|$)")
+
+
+def _copies(values: Any) -> list[Any]:
+    """At once, as many operators work in place."""
+    floats = (each for each in tree_leaves(values) if torch.is_tensor(each) and each.is_floating_point())
+    return [each.detach().to("cpu", copy=True) for each in floats]
+
+
+class Capture:
+    def __init__(self, model: Any) -> None:
+        self._model, self._language = model, set(vllm_api.language_model(model).modules())
+        self._names: dict[Any, list[str]] = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._names[module].append(name)
+        self._steps: list[dict[str, Any]] = []
+        # In the order in which they returned.
+        self._calls: list[dict[str, Any]] = []
+        self._open: list[dict[str, Any]] = []
+        self._hooks = [module.register_forward_pre_hook(self._enter, with_kwargs=True) for module in self._names]
+        self._hooks += [module.register_forward_hook(self._leave) for module in self._names]
+
+    def _enter(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if module is self._model:
+            given = {name: kwargs.get(name) for name in ("input_ids", "positions")}
+            self._steps.append(
+                {name: None if each is None else each.to("cpu", copy=True) for name, each in given.items()}
+            )
+        parent = self._open[-1]["name"] if self._open else ""
+        # Layers share some modules, such as the rotary embedding.
+        layer = LAYER.match(parent)
+        names = [name for name in self._names[module] if layer and name.startswith(f"{layer[0]}.")] or self._names[
+            module
+        ]
+        self._open.append(
+            {
+                "name": min(names, key=len),
+                "aliases": names,
+                "parent": parent,
+                "class": type(module).__name__,
+                "operator": vllm_api.operator_of(module),
+                "of_language": module in self._language,
+                "in_step": module is self._model or bool(self._open and self._open[0]["name"] == ""),
+                "step": len(self._steps) - 1,
+                "after": len(self._calls) - 1,
+                "inputs": _copies((args, kwargs)),
+            }
+        )
+
+    def _leave(self, module: Any, args: Any, output: Any) -> None:
+        self._calls.append(self._open.pop() | {"outputs": _copies(output)})
+
+    def save(self, file: Path) -> str:
+        for hook in self._hooks:
+            hook.remove()
+        fused: dict[str, list[str]] = {}
+        for module in self._names:
+            fused |= getattr(module, "packed_modules_mapping", None) or {}
+        torch.save({"steps": self._steps, "calls": self._calls, "fused": dict(fused)}, file)
+        return str(file)

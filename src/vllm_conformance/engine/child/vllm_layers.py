@@ -1,0 +1,113 @@
+"""Builds vLLM's pluggable layers as a model does, so that the platform's own version of each is the one that runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from vllm.config import LoRAConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import activation, fused_moe, layernorm, linear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+Layer = Any
+_numbers = itertools.count()
+
+
+class LayerShop:
+    """Weights are given on the host. Use it inside `serving`."""
+
+    def __init__(self, worker: Any, device: Any) -> None:
+        self._config, self.device = worker.vllm_config, device
+        self.dtype = self._config.model_config.dtype
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        registered = self._config.compilation_config.static_forward_context
+        theirs = set(registered)
+        try:
+            with set_current_vllm_config(self._config), torch.inference_mode():
+                yield
+        finally:
+            for name in registered.keys() - theirs:
+                del registered[name]
+
+    def call(self, layer: Layer, *inputs: Any, tokens: int) -> Any:
+        with set_forward_context(None, self._config, num_tokens=tokens):
+            return layer(*inputs)
+
+    def _built(self, build: Callable[[], Layer], weights: Mapping[str, Any] = {}) -> Layer:
+        with set_default_torch_dtype(self.dtype), torch.device(self.device):
+            layer = build()
+        for name, parameter in layer.named_parameters():
+            if (given := weights.get(name.rpartition(".")[2])) is not None:
+                # A device may pad its copy.
+                parameter.data.zero_()[tuple(map(slice, given.shape))] = given.to(self.device)
+        process_weights_after_loading(layer, self._config.model_config, self.device)
+        return layer
+
+    def norm(self, name: str, weight: Any, epsilon: float) -> Layer:
+        return self._built(lambda: getattr(layernorm, name)(len(weight), eps=epsilon), {"weight": weight})
+
+    def activation(self, name: str, **settings: Any) -> Layer:
+        return self._built(lambda: getattr(activation, name)(**settings))
+
+    def rotary(self, head_size: int, rotated: int, neox: bool, base: float, positions: int) -> Layer:
+        settings = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": rotated / head_size}
+        return self._built(lambda: get_rope(head_size, positions, is_neox_style=neox, rope_parameters=settings))
+
+    def linear(self, name: str, weights: Mapping[str, Any], scheme: Mapping[str, Any] | None = None) -> Layer:
+        outputs, inputs = weights["weight"].shape
+        quantized = scheme and get_quantization_config(scheme["quant_method"]).from_config(dict(scheme))
+        settings = {"bias": "bias" in weights, "quant_config": quantized, "prefix": "model.layers.0.mlp.up_proj"}
+        return self._built(lambda: getattr(linear, name)(inputs, outputs, **settings), weights)
+
+    def experts(self, weights: Mapping[str, Any], bias: Any, **settings: Any) -> Layer:
+        count, width, inner = weights["w2_weight"].shape
+        build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+        settings |= {"prefix": f"model.layers.{next(_numbers)}.mlp.experts"}
+        settings |= {} if bias is None else {"e_score_correction_bias": bias.float().to(self.device)}
+        return self._built(
+            lambda: build(num_experts=count, hidden_size=width, intermediate_size=inner, **settings), weights
+        )
+
+    def embedding(self, weight: Any) -> Layer:
+        return self._built(lambda: VocabParallelEmbedding(*weight.shape), {"weight": weight})
+
+    def logits(self, weight: Any, **settings: Any) -> tuple[Layer, Layer]:
+        head = self._built(lambda: ParallelLMHead(*weight.shape), {"weight": weight})
+        return self._built(lambda: LogitsProcessor(len(weight), **settings)), head
+
+    def adapted(
+        self, weight: Any, factors: Sequence[tuple[Any, Any]], most_tokens: int
+    ) -> tuple[Layer, Callable[..., None]]:
+        """The layer, and a function that says which adapter each row of the next call has. 0 stands for none."""
+        from vllm.lora.layers import ColumnParallelLinearWithLoRA, LoRAMapping
+        from vllm.lora.punica_wrapper import get_punica_wrapper
+
+        slots = len(factors) + 1
+        config = LoRAConfig(max_loras=slots, max_lora_rank=len(factors[0][0]), lora_dtype=self.dtype)
+        punica = get_punica_wrapper(most_tokens, max_batches=most_tokens, device=self.device, lora_config=config)
+        theirs, self._config.lora_config = self._config.lora_config, config
+        try:
+            layer = ColumnParallelLinearWithLoRA(self.linear("ColumnParallelLinear", {"weight": weight}))
+            layer.create_lora_weights(slots, config)
+        finally:
+            self._config.lora_config = theirs
+        layer.set_mapping(punica)
+        for slot, (a, b) in enumerate(factors):
+            layer.set_lora(slot, a.to(self.device), b.to(self.device))
+
+        def assign(adapters: Sequence[int]) -> None:
+            mapping = LoRAMapping(tuple(adapters), tuple(adapters), is_prefill=True)
+            punica.update_metadata(mapping, [*range(1, slots), None], slots, 512)
+
+        return layer, assign

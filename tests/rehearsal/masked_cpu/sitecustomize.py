@@ -1,0 +1,30 @@
+"""With this folder on PYTHONPATH, vLLM, torch and oneDNN use no more than VC_INSTRUCTIONS. See docs/rehearsals.md."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import stand_in
+
+# For each level: oneDNN's name for it, and the flags that it hides.
+LEVELS = {"avx2": ("AVX2", "avx512"), "avx512": ("AVX512_CORE", "avx512_(bf16|fp16)")}
+LEVEL = os.environ.get("VC_INSTRUCTIONS", "avx2").lower()
+HIDDEN = re.compile(f"{LEVELS[LEVEL][1]}|avx10|amx|.*vnni")
+
+stand_in.announce(f"a CPU that is held to {LEVEL}")
+os.environ |= {"ATEN_CPU_CAPABILITY": LEVEL, "ONEDNN_MAX_CPU_ISA": LEVELS[LEVEL][0]}
+
+
+@stand_in.after_import("torch.cpu")
+def mask_torch(module):
+    real = module.get_capabilities
+    module.get_capabilities = lambda: {name: not HIDDEN.match(name) and has for name, has in real().items()}
+
+
+@stand_in.after_import("vllm_conformance.core.cpu")
+def mask_suite(module):
+    real = module.cpu_flags
+    module.cpu_flags = lambda: frozenset(flag for flag in real() if not HIDDEN.match(flag))

@@ -1,0 +1,99 @@
+"""The plan of the `combination` family, and the searches that take a failure apart."""
+
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_conformance.api import Setup, features
+from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.core.meetings import FEATURES, headline, trigger_in
+from vllm_conformance.core.places import innermost_frame
+from vllm_conformance.core.subsets import apart, smallest
+from vllm_conformance.lab.limits import refusal_in
+from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.planning.combinations import SPECULATION, array
+from vllm_conformance.planning.covering import addition
+from vllm_conformance.planning.plan import whole_profile
+
+PARTS = list("abcdefg")
+SOME = st.sets(st.sampled_from(PARTS), min_size=1, max_size=3)
+SEEDED = settings(derandomize=True, database=None, deadline=None)
+
+
+def test_the_rows_lack_no_pair_and_no_triple():
+    assert addition(array()) == ""
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "hpu"])
+def test_standard_boots_every_pair_of_features_that_can_meet(backend):
+    ids = (each.partition("combination.with-")[2] for each in whole_profile(backend, "standard"))
+    rows = [set(each.split(".")) for each in ids if each]
+    unmet = [{*pair} for pair in combinations(FEATURES, 2) if not any({*pair} <= row for row in rows)]
+    assert [pair for pair in unmet if not pair <= SPECULATION] == [{"ep", "pp2"}, {"tp2", "pp2"}]
+
+
+@SEEDED
+@given(SOME, st.booleans())
+def test_the_smallest_failing_set_is_what_the_fault_needs(needed, in_halves):
+    assert smallest(PARTS, lambda rest: needed <= set(rest), in_halves) == sorted(needed)
+
+
+@SEEDED
+@given(st.lists(SOME, max_size=5))
+def test_a_known_failure_blinds_no_other_pair(clashes):
+    subsets = [set(each) for each in apart(PARTS, clashes)]
+    assert not any(clash <= subset for clash in clashes for subset in subsets)
+    for pair in map(set, combinations(PARTS, 2)):
+        assert any(pair <= subset for subset in subsets) != any(clash <= pair for clash in clashes)
+
+
+@pytest.mark.parametrize("parts", [[], ["lora"], ["ngram", "bad-words"]])
+def test_a_failing_set_can_be_read_back_from_its_message(parts):
+    assert trigger_in(headline(parts)) == set(parts)
+
+
+@pytest.mark.parametrize(
+    ("log", "frame"),
+    [
+        (
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/lora/ops.py", line 3, in shrink\n'
+            ' File "/a/site-packages/torch/functional.py", line 9, in einsum\n',
+            "vllm/lora/ops.py:3 in shrink",
+        ),
+        (
+            '!!! Segfault encountered !!!\n File "./sigaction.c", line 0, in 0x7f\n'
+            ' File "csrc/moe.cpp", line 242, in fused<float, 1>\n',
+            "csrc/moe.cpp:242 in fused",
+        ),
+        (
+            'ERROR Traceback (most recent call last):\n File "/a/site-packages/vllm/survived.py", line 1, in attempt\n'
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/cause.py", line 2, in load\n'
+            "The above exception was the direct cause of the following exception:\n"
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/v1/engine/core.py", line 3, in run\n'
+            ' File "/a/site-packages/vllm/wrapper.py", line 4, in load\n',
+            "vllm/cause.py:2 in load",
+        ),
+        ("It ended without a stack.", ""),
+    ],
+)
+def test_a_crash_is_placed_outside_the_plumbing(log, frame):
+    assert innermost_frame(log) == frame
+
+
+@pytest.mark.parametrize(
+    ("error", "function", "refused"),
+    [
+        ("AssertionError: All drafting layers should share a group", "validate_same_kv_cache_group", True),
+        ("AssertionError: the shapes differ", "load_weights", False),
+        ("ValueError: Bloom does not support LoRA yet.", "load_lora_model", True),
+        ("ValidationError: 1 error\nmamba_cache_mode\n  Input should be 'align' or 'none'", "__init__", True),
+        ("AttributeError: 'Runner' object has no attribute 'drafter'", "initialize", False),
+    ],
+)
+def test_only_a_deliberate_message_at_boot_is_a_refusal(error, function, refused):
+    setup = Setup.of([features.DRAFT_MODEL], combined=True)
+    spec = EngineSpec(CPU, built_in_models()["llama"], CPU.mode("eager"), "bfloat16", setup)
+    assert bool(refusal_in(f"{error}\nRaised at {__file__}:1 in {function}.", spec)) is refused
