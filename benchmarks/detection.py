@@ -5,6 +5,7 @@ Exits 1 if a requirement misses a fault that it must catch. See docs/detection.m
 
 import argparse
 import json
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -14,6 +15,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "planted"
 from logprobs_close import LogprobsClose
 from planted_faults import FAULTS
 from trials import bench, trial
+
+# A plant that does not fit the function that it wraps ends the engine too, and that is no catch.
+MISFIT = re.compile(r"<locals>\.\w+\(\) (takes|got|missing)")
 
 
 class Trials:
@@ -57,6 +61,8 @@ def misses(fault, planted, clean):
             reasons[requirement] = f"{without} without the fault"
         elif with_fault not in fault.statuses:
             reasons[requirement] = with_fault
+        elif MISFIT.search(planted["cases"][requirement]["message"]):
+            reasons[requirement] = "the plant itself is broken"
     return reasons
 
 

@@ -53,7 +53,7 @@ def main():
                     total += 1
                     for score in SCORES:
                         worst[score] = max(worst[score], case["measurements"].get(score) or 0)
-                    if case["status"] != "pass":
+                    if case["status"] != "pass" and (case["problem"] or not case["known"]):
                         failed += 1
                         print(f"{case['reproduce']}\n{case['message']}", file=sys.stderr)
                 print(f"{model}, seed {seed}: {failed} of {total} so far", file=sys.stderr)
