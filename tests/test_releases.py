@@ -34,6 +34,9 @@ EXPECTED = {
     "llama/eager/bfloat16/structured.schema-bounded-patterns": {"0.32.0": "fail"},
     "llama/eager/bfloat16/structured.schema-xgrammar-bounded-patterns": {"0.28.0": "fail", "0.32.0": "pass"},
     "llama/eager/bfloat16/server.samples-generate": {"0.28.0": "fail"},
+    "llama/eager/bfloat16/server.stream-completions-logprobs": {"0.28.0": "fail"},
+    "llama/eager/bfloat16/lora.alike": {"0.28.0": "fail"},
+    "llama/eager/bfloat16/lora.replaced-cached": {"0.28.0": "fail"},
     "llama/eager/bfloat16/server.beam-search-completions": {"0.28.0": "fail"},
 }
 
