@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -109,5 +110,12 @@ class LayerShop:
         def assign(adapters: Sequence[int]) -> None:
             mapping = LoRAMapping(tuple(adapters), tuple(adapters), is_prefill=True)
             punica.update_metadata(mapping, [*range(1, slots), None], slots, 512)
+            self._give_mask(punica, adapters, config)
 
         return layer, assign
+
+    def _give_mask(self, punica: Any, adapters: Sequence[int], config: LoRAConfig) -> None:
+        """vllm-gaudi ignores the mapping. Its runner marks each row's columns among all the adapters' ranks instead."""
+        if holder := getattr(inspect.getmodule(punica), "LoraMask", None):
+            owners = torch.arange(1, config.max_loras + 1).repeat_interleave(config.max_lora_rank)
+            holder.setLoraMask((torch.tensor(adapters)[:, None] == owners).to(self.device, self.dtype))
