@@ -10,6 +10,7 @@ from vllm_conformance.api import (
     Stage,
     Unsupported,
     assert_distributed_right,
+    assert_each_distributed_right,
     assert_seeds_repeat,
     assert_served_right,
     assert_stream_joins,
@@ -44,6 +45,8 @@ SEARCHES = 20
 def assert_answered_right(server, reference, calls, *mistakes):
     audit = audit_replies(server.send(calls), reference, mistakes)
     assert_served_right(audit)
+    # Without a cut-off no token is ruled out, however unlikely a lost field has made it.
+    assert_each_distributed_right(audit)
     witness_exposes(audit, mistakes)
     return audit
 

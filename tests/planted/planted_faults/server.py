@@ -42,6 +42,7 @@ def answers_cross_under_load():
 
 
 @variant("min-p-not-passed-on", lambda params: {"min_p": 0.0}, *on("fields-{}"))
+@variant("bias-lost-among-samples", lambda params: {"logit_bias": None} if params.n > 1 else {}, *on("samples-{}"))
 @variant("seed-0-taken-for-none", lambda params: {"seed": params.seed or None}, "server.fields-chat")
 @variant("temperature-capped", lambda params: {"temperature": min(params.temperature, 1.0)}, "server.fields-generate")
 @variant(
