@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_conformance.api import Setup, features
 from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.core.errors import Crash, Timeout
 from vllm_conformance.core.meetings import FEATURES, headline, trigger_in
 from vllm_conformance.core.places import innermost_frame
 from vllm_conformance.core.subsets import apart, smallest
@@ -81,6 +82,29 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
 )
 def test_a_crash_is_placed_outside_the_plumbing(log, frame):
     assert innermost_frame(log) == frame
+
+
+def ended(kind, words, frame):
+    failure = kind(f"The engine raised {words}")
+    failure.frame = frame
+    return failure
+
+
+@pytest.mark.parametrize(
+    ("other", "alike"),
+    [
+        (ended(Crash, "RuntimeError.\nWorker failed", "vllm/bad_words.py:36 in apply"), True),
+        (ended(Crash, "IndexError.\nindex 1", ""), True),
+        (ended(Crash, "RuntimeError.", "vllm/sampler.py:9 in forward"), False),
+        (ended(Timeout, "IndexError.", "vllm/bad_words.py:36 in apply"), False),
+    ],
+)
+def test_a_crash_is_known_again_by_its_error_or_its_place(other, alike):
+    assert other.is_like(ended(Crash, "IndexError.\nindex 8", "vllm/bad_words.py:36 in apply")) is alike
+
+
+def test_crashes_without_a_place_are_told_apart_by_their_errors():
+    assert not ended(Crash, "IndexError.", "").is_like(ended(Crash, "RuntimeError.", ""))
 
 
 @pytest.mark.parametrize(

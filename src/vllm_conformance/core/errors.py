@@ -23,6 +23,9 @@ class OutOfTime(BaseException):
 class Outcome(Exception):
     status: ClassVar[Status]
 
+    def is_like(self, other: Outcome) -> bool:
+        return type(self) is type(other) and str(self).partition("\n")[0] == str(other).partition("\n")[0]
+
 
 class Nonconformance(Outcome):
     """The engine answered, and the answer breaks a requirement."""
@@ -55,6 +58,11 @@ class EngineFailure(Outcome):
 
     # The innermost one outside vLLM's plumbing, if its log shows a stack.
     frame = ""
+
+    def is_like(self, other: Outcome) -> bool:
+        """Among several ranks a worker's error arrives as a RuntimeError, and only its place stays the same."""
+        same_place = isinstance(other, type(self)) and bool(self.frame) and self.frame == other.frame
+        return same_place or super().is_like(other)
 
 
 class Crash(EngineFailure):

@@ -57,11 +57,11 @@ class Failed:
     run: Run | PoolingRun | None
 
     def is_like(self, other: Failed) -> bool:
-        """Wrong logprobs and wrong tokens are one fault at two sizes, so only crashes must agree in their words."""
+        """Wrong logprobs and wrong tokens are one fault at two sizes, so only crashes must agree any further."""
         if isinstance(other.failure, Nonconformance):
             clear = not 1 < self.size < min(CLEARLY_OVER, 0.9 * other.size)
             return isinstance(self.failure, Nonconformance) and self.is_malformed == other.is_malformed and clear
-        return first_line(str(self.failure)) == first_line(str(other.failure))
+        return self.failure.is_like(other.failure)
 
     @property
     def is_malformed(self) -> bool:

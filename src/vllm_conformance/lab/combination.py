@@ -146,9 +146,8 @@ class Combination:
             found = self._failure(some_names, some_kinds, only_boot=isinstance(failure, Refused | Blocked))
             if isinstance(found, Refused) and isinstance(failure, Blocked):
                 raise found  # Among several ranks, a worker's refusal looks like any other failure.
-            alike = type(found) is type(failure) and (
-                isinstance(found, Refused) or first_line(str(found)) == first_line(str(failure))
-            )
+            both_refused = isinstance(found, Refused) and isinstance(failure, Refused)
+            alike = both_refused or bool(found and found.is_like(failure))
             last = found if found and alike else last
             return alike
 
