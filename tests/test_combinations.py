@@ -114,6 +114,7 @@ def test_crashes_without_a_place_are_told_apart_by_their_errors():
         ("AssertionError: the shapes differ", "load_weights", False),
         ("ValueError: Bloom does not support LoRA yet.", "load_lora_model", True),
         ("ValidationError: 1 error\nmamba_cache_mode\n  Input should be 'align' or 'none'", "__init__", True),
+        ("ValidationError: 1 error\n  Value error, Model Runner V2 requires Triton.", "__init__", True),
         ("AttributeError: 'Runner' object has no attribute 'drafter'", "initialize", False),
     ],
 )

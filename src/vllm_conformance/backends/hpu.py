@@ -86,6 +86,7 @@ HPU = Backend(
         lacks={
             "draft-model": "vllm-gaudi speculates with n-grams and EAGLE only",
             "pipeline-parallel": "vllm-gaudi lists pipelines as planned, and its runner passes nothing between stages",
+            "context-parallel": "vllm-gaudi's runner keeps a request's whole context on each rank",
             "fp8-kv-cache": "vllm-gaudi's only quantised KV cache is fp8_inc",
         },
         gaps=(

@@ -37,7 +37,7 @@ FAILED_VALIDATION = re.compile(r"^(AssertionError: .+)\nRaised at .+ in _?(?:val
 # Of a feature, it must also say that the feature is not to be had. A shape that does not fit is no refusal.
 NOT_TO_BE_HAD = re.compile(
     r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
-    r"|only(?: \w+){0,2} support|support\w* only|Input should be",
+    r"|only(?: \w+){0,2} support|support\w* only|Input should be|requires Triton",
     re.IGNORECASE,
 )
 
