@@ -77,6 +77,7 @@ def test_a_checkpoint_is_kept_until_its_recipe_or_seed_changes(tmp_path, monkeyp
     assert (write_tiny(recipe, 1) / weights.name).read_bytes() != weights.read_bytes()
 
 
+@pytest.mark.long
 def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_ones(tmp_path, monkeypatch):
     was_warm = []
 

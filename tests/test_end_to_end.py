@@ -70,6 +70,7 @@ def test_an_installed_wheel_runs_from_a_folder_with_hostile_pytest_settings(tmp_
     assert suite("list", *again[2:], **options).stdout.split() == [found["parity.decode"]["id"]]
 
 
+@pytest.mark.long
 def test_an_absent_backend_fails_with_its_name_whatever_is_known(tmp_path):
     known = tmp_path / "known.toml"
     known.write_text('[[failure]]\ncase = "hpu/*"\nstatus = "blocked"\nsignature = "not available"\nreason = "away"\n')

@@ -83,6 +83,7 @@ def test_a_recurrent_state_keeps_what_came_a_thousand_tokens_ago(far, remembers)
     assert bool(over_noise(model, 2048, forget_the_first_half) > AVERAGE_LIMIT) is remembers
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in TEXT_MODELS if name not in ("whisper", "jamba")])
 def test_chunks_and_branches_give_what_one_pass_gives(name):
     model, ids = lengthened(name), np.arange(299 * 2).reshape(299, 2) % 512

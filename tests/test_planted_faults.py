@@ -125,6 +125,7 @@ def test_a_native_exception_under_a_probe_is_the_engines_crash():
     assert (case["status"], case["message"].partition("\n")[0]) == ("crash", "The engine raised ValueError.")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("outcome")
 def test_the_reference_takes_the_short_longrope_table_for_a_short_engine(tmp_path):
     recipe = (ROOT / "fixtures" / "models" / "phi3.toml").read_text()

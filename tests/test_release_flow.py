@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 from running import COMMAND, PLANTED, cases, checks, environment, records, suite, wait_for
 
 MODELS = [f"--model={name}" for name in ("llama", "mistral", "qwen2")]
@@ -13,6 +14,7 @@ SELECTORS = [
 ]
 
 
+@pytest.mark.long
 def test_shards_resume_and_baseline(tmp_path):
     one, two, faulty = (tmp_path / name for name in ("one", "two", "faulty"))
     first = ["run", *SELECTORS, "--shard=1/2", "--report", one]

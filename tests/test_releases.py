@@ -58,6 +58,7 @@ def run_on(release, report, *selectors):
     return status
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("release", "case"),
     [(release, case) for release in RELEASES for case in EXPECTED if release in EXPECTED[case]],

@@ -45,6 +45,7 @@ def test_a_crash_has_its_status_and_log_and_the_run_goes_on(tmp_path):
     assert "Fatal Python error" in (tmp_path / crash["log"]).read_text()
 
 
+@pytest.mark.long
 def test_a_hang_times_out_and_leaves_no_process(tmp_path):
     pids, report = tmp_path / "pids", tmp_path / "report"
     words = [*LLAMA_EAGER, *checks("sampling.frequency-penalty-tokens", "mode.execution"), "--step-timeout=8"]
@@ -74,7 +75,7 @@ def test_an_engine_that_can_serve_nothing_is_not_booted_for_each_case(tmp_path):
 
 @pytest.mark.parametrize(
     "ending",
-    [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.long)],
+    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.long) for each in (signal.SIGKILL, signal.SIGTERM))],
     ids=["ctrl-c", "kill", "term"],
 )
 def test_a_run_that_is_ended_leaves_no_process_and_a_readable_report(tmp_path, tmp_path_factory, ending):

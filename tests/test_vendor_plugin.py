@@ -41,6 +41,7 @@ def test_broken_padding_fails_and_the_plugin_does_not_pass_for_the_cpu(site, tmp
     assert "which is backend padded" in cpu["message"]
 
 
+@pytest.mark.long
 def test_a_bucket_left_out_of_warmup_fails(site, tmp_path):
     selectors = ["--backend=padded", "--model=llama", "--mode=regional", *checks("recompile.first-plain")]
     result = suite("run", *selectors, "--report", tmp_path, env=environment(site, PADDED_BREAK="warmup"))
