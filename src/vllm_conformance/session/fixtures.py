@@ -13,6 +13,7 @@ from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known.triggers import Triggers
 from vllm_conformance.session.context import CONTEXT
+from vllm_conformance.session.samples import Sample
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.pictures import Pictures
 from vllm_conformance.workloads.texts import Texts
@@ -58,6 +59,17 @@ def texts(workloads: Workloads, reference: Reference) -> Texts:
 def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Workloads:
     selection = pytestconfig.stash[CONTEXT].selection
     return Workloads(engine, selection.seed, case.requirement.family, selection.profile)
+
+
+@pytest.fixture
+def sample(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Sample:
+    context = pytestconfig.stash[CONTEXT]
+
+    def has_known_failure() -> bool:
+        stack = context.lab.stack()
+        return context.known.mentions(str(case.id), stack.build["vllm"], stack.device)
+
+    return Sample(case, engine, context.sampler_passes, has_known_failure)
 
 
 @pytest.fixture

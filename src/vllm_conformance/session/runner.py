@@ -29,6 +29,7 @@ from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record, error_size
 from vllm_conformance.session.context import Context, case_of
 from vllm_conformance.session.endings import shortage_in
+from vllm_conformance.session.samples import Sample
 
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
@@ -69,6 +70,8 @@ class Runner:
             raise
         case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
+        if isinstance(sample := pyfuncitem.funcargs.get("sample"), Sample):
+            sample.passed()
         return result
 
     def _require_capabilities(self, case: Case) -> None:

@@ -84,6 +84,9 @@ class KnownFailures:
             problem=f"another kind of failure: {entry.origin} expects {entry.misfit(status, message, error)}"
         )
 
+    def mentions(self, case_id: str, vllm_version: str, device: str) -> bool:
+        return any(entry.applies_to(vllm_version, device) for entry in self._matching(case_id))
+
     def triggers(self, case_id: str, requirements: Iterable[str], vllm_version: str, device: str) -> Triggers:
         ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
         entries = (entry for entry in self.entries if entry.triggers and entry.applies_to(vllm_version, device))
