@@ -41,7 +41,7 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     resolved = {"attention_backend": "CPU_ATTN", "model_implementation": "vllm", "block_size": 128}
     assert resolved.items() <= eager["resolved"].items()
     assert eager["resolved"]["runner"].endswith("CPUModelRunner")
-    assert set(eager["changes"]) == set(CHANGES) - {"regional-compilation", "decoder-start-token"}
+    assert set(eager["changes"]) == set(CHANGES) - {"regional-compilation", "decoder-start-token", "forked-ranks"}
     [server] = [boot for boot in records(tmp_path, "boot") if boot["driver"] == "server"]
     assert (server["cell"], server["changes"]) == ("cpu/llama/compile/bfloat16", {})
     assert records(tmp_path, "environment")[0]["variables"]["VLLM_LOGGING_LEVEL"] == "INFO"

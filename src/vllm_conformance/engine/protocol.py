@@ -36,6 +36,8 @@ class Boot(Question[EngineFacts]):
     sees_layers: bool
     # Where the suite compiles the layers one by one, the batches that warm them up.
     regional_warmup: list[list[Request]]
+    # How many of its ranks start from a fork that has imported vLLM.
+    forked_ranks: int = 0
 
 
 class Generate(Question[Run]):

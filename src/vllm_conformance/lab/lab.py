@@ -149,7 +149,8 @@ class Lab:
         self._running = running = self._start(spec, arguments, spec.switches(checkpoint))
         probes = (*spec.backend.probes, *spec.booted_mode.probes)
         sees_layers = "torch-layers" not in spec.backend.limits.lacks
-        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, spec.regional_warmup(arguments))
+        warmup, forked = spec.regional_warmup(arguments), spec.forked_ranks(arguments)
+        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, warmup, forked)
         began = time.monotonic()
         try:
             facts = running.driver.boot(boot)

@@ -11,7 +11,7 @@ from typing import Any
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.engine.facts import EngineFacts, GivenArguments
+from vllm_conformance.engine.facts import EngineFacts, GivenArguments, devices_for
 from vllm_conformance.lab import sizes
 from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS, state_arguments
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -146,6 +146,11 @@ class EngineSpec:
             # They were written for the default mode, and vLLM rightly drops them in another.
             return without(binding, dict.fromkeys(COMPILER_ARGUMENTS))
         return binding
+
+    def forked_ranks(self, arguments: Mapping[str, Any]) -> int:
+        """The baseline's ranks start just as vLLM starts them, so that this way is tested too."""
+        ranks, spared = devices_for(arguments), self.backend.forkable and self.mode.name != self.backend.baseline
+        return ranks if spared and ranks > 1 else 0
 
     def regional_warmup(self, arguments: Mapping[str, Any]) -> list[list[Request]]:
         """Dynamo specialises on size 1 and on nothing else: so one token a step, and several."""

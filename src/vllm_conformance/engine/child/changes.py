@@ -17,12 +17,14 @@ from typing import Any
 
 from vllm_conformance.engine.child.toolchain import instruction_set
 from vllm_conformance.probes.intercept import pass_on
+from vllm_conformance.process.spares import spawn_from_spares
 
 CHANGES = {
     "multiprocessing-off": "The engine core runs in the driver's process (VLLM_ENABLE_V1_MULTIPROCESSING=0).",
     "worker-extension": "Each worker has one more method, and probes wrap its compilers to count their calls.",
     "reseeded-ranks": "The random generators of torch and NumPy are seeded before each workload, on a lone rank.",
     "registry-subprocess": "The model registry inspects an architecture in a fork, not in a new Python process.",
+    "forked-ranks": "A rank that vLLM spawns is a fork that has imported vLLM and done nothing else.",
     "aot-loader": "The ahead-of-time loader uses the suite's Inductor cache in place of one inside vLLM's.",
     "graph-cache-tag": "torch's graph cache key also holds the environment, the device and the instruction set.",
     "graph-cache-key": "torch's graph cache key leaves out the random name that ahead-of-time compilation adds.",
@@ -86,6 +88,16 @@ def inspect_models_in_forks() -> None:
 
 def _call_pickled(function: bytes) -> Any:
     return pickle.loads(function)()
+
+
+def fork_ranks(count: int) -> None:
+    def draw_own_seeds() -> None:
+        """Spawned ranks begin with unlike seeds, which shows a worker that forgets to set them."""
+        importlib.import_module("numpy.random").seed()
+        importlib.import_module("torch").default_generator.seed()
+
+    spawn_from_spares(count, draw_own_seeds)
+    _applied.add("forked-ranks")
 
 
 def compile_regions(model: Any, warmup_shapes: int) -> None:

@@ -56,6 +56,8 @@ class EngineService(Service):
         return crash_or_own_fault(error)
 
     def boot(self, boot: protocol.Boot) -> EngineFacts:
+        if boot.forked_ranks:
+            changes.fork_ranks(boot.forked_ranks)
         self._engine = engine = OfflineEngine(pickle.loads(boot.arguments), TASKS[boot.task])
         # A native library may have taken the signals over, and it prints no Python stack.
         faulthandler.disable()
