@@ -79,6 +79,9 @@ def print_breakdown(folder):
     boots = Counter((cell["cell"], cell["setup"]) for cell in report.cells)
     crashes = sum(case["status"] == "crash" for case in report.cases)
     print(f"  The suite's own share: {own / total:.0%}")
+    print(
+        f"  Waiting for the reference: {spent['reference'] / (total - spent['import']):.0%} of the time after imports"
+    )
     print(f"  {len(report.cases)} cases in {spent['total']:.0f} s, {crashes} of them crashes")
     print(f"  {boots.total()} boots of {len(boots)} different engines")
     for (cell, setup), count in sorted(boots.items()):
@@ -95,12 +98,23 @@ def compare_with_baseline(scratch):
     baseline = min(seconds(*one_test, env=environment) for _ in range(2))
     print(f"One engine for one test: {baseline:.1f} s")
     seconds(*cells, "--check=parity.decode")
-    for jobs in (1, 2):
-        shutil.rmtree(cache_root() / "scores")
-        for scores in ("scored anew", "warm"):
-            total = seconds(*cells, f"--jobs={jobs}", "--check=parity", "--check=batch", "--check=sampling")
-            print(f"An eager cell, with --jobs {jobs}, {scores}: {total / len(MODELS) / baseline:.2f} times that")
-            print_breakdown(scratch / "cells")
+    shutil.rmtree(cache_root() / "scores")
+    for scores in ("scored anew", "warm"):
+        total = seconds(*cells, "--check=parity", "--check=batch", "--check=sampling")
+        print(f"An eager cell, {scores}: {total / len(MODELS) / baseline:.2f} times that")
+        print_breakdown(scratch / "cells")
+
+
+def compare_builds(scratch):
+    def boot_seconds():
+        cell = ("--backend=cpu", "--model=qwen2", "--mode=compile", "--check=mode.dtype")
+        seconds(*SUITE, "run", *cell, "--overwrite", "--report", scratch / "boot")
+        return read_report(scratch / "boot").cells[0]["boot_seconds"]
+
+    cold, warm = boot_seconds(), boot_seconds()
+    shutil.rmtree(cache_root() / "builds")
+    new = boot_seconds()
+    print(f"A compiling boot: {cold:.0f} s cold; {new / cold:.2f} of that on a new build, and {warm / cold:.2f} warm")
 
 
 def time_smoke(scratch):
@@ -110,6 +124,7 @@ def time_smoke(scratch):
 
 
 def time_commands(scratch):
+    seconds(*EAGER, *(f"--model={model}" for model in MODELS), "--check=mode.dtype", "--report", scratch / "cells")
     commands = {
         "--help": (*SUITE, "--help"),
         "list": (*SUITE, "list", "--backend=cpu"),
@@ -142,17 +157,28 @@ def compare_sizes(scratch, few=3, many=30):
     print(f"{many} cells against {few}: {longer:.1f} times as long after the import, in {larger:.2f} times the memory")
 
 
+MEASURES = {
+    "cells": compare_with_baseline,
+    "builds": compare_builds,
+    "smoke": time_smoke,
+    "commands": time_commands,
+    "sizes": compare_sizes,
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", nargs="?", type=Path, help="only break this saved report's time down")
-    if report := parser.parse_args().report:
-        print_breakdown(report)
+    parser.add_argument("--only", action="append", choices=MEASURES, help="take this measure alone; may be repeated")
+    arguments = parser.parse_args()
+    if arguments.report:
+        print_breakdown(arguments.report)
         return
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VC_CACHE"] = str(Path(scratch, "cache"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Bytecode is one of the warm caches.
-        for measure in (compare_with_baseline, time_smoke, time_commands, compare_sizes):
-            measure(Path(scratch))
+        for name in arguments.only or MEASURES:
+            MEASURES[name](Path(scratch))
 
 
 if __name__ == "__main__":

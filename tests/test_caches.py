@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 import time
 import zipfile
@@ -14,6 +15,7 @@ from running import LLAMA_EAGER, PLANTED, by_requirement
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core.digests import source_digest
+from vllm_conformance.engine import build_caches
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.environment import base_environment, graph_tag
 from vllm_conformance.lab import lab
@@ -28,13 +30,36 @@ from trials import bench, trial
 from vllm_conformance.models.child.checkpoints import write_tiny
 
 
-def test_no_compile_cache_outlives_a_change_of_build(tmp_path, monkeypatch):
+def test_no_graph_outlives_a_change_of_build(tmp_path, monkeypatch):
     monkeypatch.setenv("VC_CACHE", str(tmp_path / "cache"))
 
     def inductor(source):
         return compile_caches({"source": source}, tmp_path / source, None)["TORCHINDUCTOR_CACHE_DIR"]
 
     assert inductor("a") == inductor("a") != inductor("b")
+
+
+def test_kernels_outlive_a_change_of_vllm_but_not_of_torch_or_the_processor(tmp_path, monkeypatch):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path / "cache"))
+
+    def files(**changed):
+        build = {"vllm": "0.30", "vllm-gaudi": "1", "source": "a", "torch": "2.13", "driver": "1"} | changed
+        found = compile_caches(build, tmp_path / "vllm", None)
+        inductor = Path(found["TORCHINDUCTOR_CACHE_DIR"])
+        return inductor / "q6" / "kernel.so", Path(found["TRITON_CACHE_DIR"], "kernel"), inductor / "fxgraph"
+
+    def found_by(**changed):
+        return [file.exists() for file in files(**changed)]
+
+    for file in files():
+        file.touch()
+    assert found_by(vllm="0.32", source="b") == [True, True, False]
+    assert found_by(torch="2.14") == found_by(driver="2") == [False] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr(build_caches, "cpu_flags", lambda: {"sse2"})
+        assert found_by() == [False] * 3
+    shutil.rmtree(tmp_path / "cache" / "kernels")
+    assert files()[0].parent.is_dir()
 
 
 def test_a_new_build_deletes_only_the_builds_unused_for_a_week(tmp_path, monkeypatch):
@@ -83,7 +108,7 @@ def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_one
 
     def noting(*args):
         variables = compile_caches(*args)
-        was_warm.append(any(Path(variables["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.so")))
+        was_warm.append(any(Path(variables["TORCHINDUCTOR_CACHE_DIR"]).glob("*/*.so")))
         return variables
 
     monkeypatch.setattr(lab, "compile_caches", noting)

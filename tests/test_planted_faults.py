@@ -96,6 +96,14 @@ def test_a_fault_is_caught_and_named(outcome, name, requirement, status, message
 
 
 @pytest.mark.usefixtures("outcome")
+@pytest.mark.parametrize(("planted", "status", "is_small"), [("", "pass", True), ("top-k-one-fewer", "fail", False)])
+def test_a_second_model_takes_a_small_sample_unless_the_sampler_is_wrong(planted, status, is_small):
+    [case] = trial(planted, "llama", "eager", ["sampling.top-k-tokens"], options=["--model=qwen2", "--jobs=1"]).values()
+    assert (case["model"], case["status"]) == ("qwen2", status), case["message"]
+    assert any("passed the full one in cpu/llama/" in note for note in case["notes"]) == is_small
+
+
+@pytest.mark.usefixtures("outcome")
 def test_a_fault_is_explained_by_its_module_and_one_request(tmp_path):
     explainer = Explainer(Explanation("case"), tmp_path / "tensors", tries_switches=False)
     trial("activation-approximated", "llama", "eager", ["parity.decode"], [explainer])

@@ -31,8 +31,10 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
     Unless `empty_in` is given, graphs are kept for each build, and the kernels in them for each set of compilers.
     """
     compilers = {name: value for name, value in build.items() if not ABOVE_THE_COMPILERS.fullmatch(name)}
-    kept = _in_use(cache_root() / "builds" / json_digest(build), "modelinfos")
-    kernels = _in_use(cache_root() / "kernels" / json_digest([compilers, sorted(cpu_flags())]), "triton")
+    # Inductor compiles for the processor in hand, and its key does not say which that is.
+    processor = sorted(cpu_flags())
+    kept = _in_use(cache_root() / "builds" / json_digest([build, processor]), "modelinfos")
+    kernels = _in_use(cache_root() / "kernels" / json_digest([compilers, processor]), "triton")
     _share(kept / "inductor", kernels)
     if not vllm_root.exists():
         vllm_root.mkdir(parents=True)

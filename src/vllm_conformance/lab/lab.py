@@ -35,6 +35,7 @@ from vllm_conformance.lab.sizes import MAX_LENGTH
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Launcher, log_tail
 from vllm_conformance.reference.client import ReferenceClient
@@ -179,7 +180,8 @@ class Lab:
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
             environment |= compile_caches(stack.build, vllm_root, empty_in)
-            if spec.setup.keeps_compile_cache or self.settings.empty_caches:
+            # In `release`, each cell compiles once with torch's own cache key.
+            if spec.setup.keeps_compile_cache or (self.settings.empty_caches and spec.setup == PLAIN):
                 environment["VC_REUSE_GRAPHS"] = "0"
             with self.progress.during("import", "trying the C++ compiler") as waiting:
                 if not spec.setup.served:
