@@ -113,7 +113,7 @@ def test_penalties_together(engine, reference, workloads, sample, variant):
 def test_logit_sign(case, engine, reference, workloads, sample, variant):
     """A repetition penalty MUST divide a positive logit and multiply a negative one."""
     penalty = 1.5
-    prompts = [workloads.tokens(24) for _ in range(sample.size(8 * workloads.scale, again=2))]
+    prompts = [workloads.tokens(24) for _ in range(sample.size(8 * workloads.scale, again=8))]
     # A trained model's logits can all have one sign, or barely cross zero.
     clear_of_zero = 0.0 if case.model.recipe else 2.0
     requests, mistakes = [], set()
@@ -124,7 +124,7 @@ def test_logit_sign(case, engine, reference, workloads, sample, variant):
             if abs(logits[seen]) >= clear_of_zero:
                 mistakes.add(Mistake.REPETITION_ALWAYS_DIVIDES if negative else Mistake.REPETITION_ALWAYS_MULTIPLIES)
             # Duels against unpenalised tokens that lie either side of where the penalty puts this one.
-            for factor in (0.8, 0.92, 1.08, 1.2):
+            for factor in sample.size((0.8, 0.92, 1.08, 1.2), again=(0.8, 1.2)):
                 aim = factor * logits[seen] * (penalty if negative else 1 / penalty)
                 duel = (seen, int(fresh[np.abs(logits[fresh] - aim).argmin()]))
                 settings = {

@@ -70,6 +70,7 @@ def test_a_new_build_deletes_only_the_builds_unused_for_a_week(tmp_path, monkeyp
 
     idle, recent, used_again = map(boot, ("idle", "recent", "used again"))
     (not_ours := idle.with_name("nightly")).mkdir()
+    (not_ours / "modelinfos").mkdir()
     for folder, days in ((idle, 8), (recent, 6), (used_again, 8), (not_ours, 8)):
         os.utime(folder, (time.time() - days * 24 * 3600,) * 2)
     boot("used again")

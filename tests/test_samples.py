@@ -14,13 +14,13 @@ CASES = {str(case.id): case for case in plan(Selection("release", ("cpu",), chec
 FIRST, SECOND = (f"cpu/{model}/eager/bfloat16/sampling.top-k-tokens" for model in ("llama", "qwen2"))
 
 
-def sample_of(case, passes, known=False, runner="V1", vocabulary=512, **facts):
+def sample_of(case, passes, known=False, alone=False, runner="V1", vocabulary=512, **facts):
     usual = {"model_implementation": "vllm", "async_scheduling": False, "max_sequences": 72}
     engine = SimpleNamespace(
         facts=SimpleNamespace(ranks=[SimpleNamespace(runner=runner)], **usual | facts),
         checkpoint=SimpleNamespace(vocabulary=vocabulary),
     )
-    return Sample(CASES.get(case, case), engine, passes, lambda: known)
+    return Sample(CASES.get(case, case), engine, passes, lambda: known, alone)
 
 
 @pytest.fixture
@@ -62,6 +62,12 @@ def test_a_pass_says_nothing_of_another_mode_dtype_or_requirement(passes, other)
 def test_another_sampler_or_a_known_failure_gets_the_full_sample(passes, difference):
     assert not sample_of(SECOND, passes).is_full
     assert sample_of(SECOND, passes, **difference).is_full
+
+
+@pytest.mark.parametrize("reason", ["known", "alone"])
+def test_a_case_that_may_be_repeating_a_failure_takes_both_samples(passes, reason):
+    assert sample_of(SECOND, {}, **{reason: True}).small_one_too().size(48, again=8) == 8
+    assert sample_of(SECOND, {}).small_one_too() is sample_of(SECOND, passes).small_one_too() is None
 
 
 def test_a_users_model_neither_takes_nor_gives_a_shortcut(passes):

@@ -26,13 +26,17 @@ for ending in sys.argv[1:]:
 print(json.dumps(seen))
 """
 WORKER = """
-import os, signal, sys
+import ctypes, os, signal, sys
 
 changed_later = False
 
 def report(connection, ending):
     variables = [name for name in ("PREPARED", "SET_LATER", "REMOVED_LATER") if name in os.environ]
     connection.send({"imported": "colorsys" in sys.modules, "variables": variables, "changed": changed_later})
+    if ending == "has a destructor":
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.unlink, ctypes.c_void_p(libc.strdup(b"shared-memory")), None)
     if ending == "raises":
         raise ValueError("from the worker")
     if ending == "dies":
@@ -53,6 +57,12 @@ def test_a_spare_has_the_imports_and_the_new_environment_but_no_later_state(tmp_
     seen, errors = spawned(tmp_path, monkeypatch, "returns")
     assert seen == [{"imported": True, "variables": ["PREPARED", "SET_LATER"], "changed": False, "status": 0}]
     assert not errors
+
+
+def test_a_spare_runs_the_destructors_of_native_libraries(tmp_path, monkeypatch):
+    (left := tmp_path / "shared-memory").touch()
+    [seen], _ = spawned(tmp_path, monkeypatch, "has a destructor")
+    assert (seen["imported"], seen["status"], left.exists()) == (True, 0, False)
 
 
 def test_spares_end_as_spawned_processes_do_and_later_ones_are_spawned(tmp_path, monkeypatch):

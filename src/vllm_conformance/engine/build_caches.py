@@ -20,6 +20,7 @@ from vllm_conformance.core.paths import cache_root
 MOST_IDLE_SECONDS = 7 * 24 * 3600
 # These parts of a build decide which kernels are generated, but not what a kernel's source compiles to.
 ABOVE_THE_COMPILERS = re.compile(r"vllm.*|suite|source|plugins|transformers")
+ANY_DIGEST = "[0-9a-f]" * len(json_digest(None))
 # Inductor files a kernel under two base-32 digits of the hash of its source and flags.
 KERNEL_FOLDERS = ("locks", *map("".join, product(string.ascii_lowercase + "234567", repeat=2)))
 
@@ -54,7 +55,7 @@ def _share(inductor: Path, kernels: Path) -> None:
     target = os.path.relpath(kernels.resolve(), inductor.resolve())
     for name in KERNEL_FOLDERS:
         (kernels / name).mkdir(exist_ok=True)
-        with contextlib.suppress(FileExistsError):
+        with contextlib.suppress(OSError):  # It is there already, or this file system has no links.
             (inductor / name).symlink_to(f"{target}/{name}")
 
 
@@ -69,7 +70,7 @@ def _in_use(folder: Path, mark: str) -> Path:
 
 
 def _delete_idle(parent: Path, mark: str) -> None:
-    # VC_CACHE may name a folder whose `builds/` also holds things of the user's own.
-    for folder in [marked.parent for marked in parent.glob(f"*/{mark}")]:
+    # VC_CACHE may name a folder that also holds things of the user's own.
+    for folder in [marked.parent for marked in parent.glob(f"{ANY_DIGEST}/{mark}")]:
         if time.time() - folder.stat().st_mtime > MOST_IDLE_SECONDS:
             shutil.rmtree(folder, ignore_errors=True)

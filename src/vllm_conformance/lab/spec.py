@@ -148,9 +148,9 @@ class EngineSpec:
         return binding
 
     def forked_ranks(self, arguments: Mapping[str, Any]) -> int:
-        """The baseline's ranks start just as vLLM starts them, so that this way is tested too."""
-        ranks, spared = devices_for(arguments), self.backend.forkable and self.mode.name != self.backend.baseline
-        return ranks if spared and ranks > 1 else 0
+        """Only in the default mode: the baseline tests vLLM's own way, and others set what an import reads."""
+        ranks, is_spared = devices_for(arguments), self.mode.name == self.backend.default_mode != self.backend.baseline
+        return ranks if self.backend.forkable and is_spared and ranks > 1 else 0
 
     def regional_warmup(self, arguments: Mapping[str, Any]) -> list[list[Request]]:
         """Dynamo specialises on size 1 and on nothing else: so one token a step, and several."""

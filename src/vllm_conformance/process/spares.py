@@ -6,7 +6,9 @@ that moment, and its descriptors. So whatever the parent fails to pass on is mis
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import fcntl
 import marshal
 import multiprocessing.util
@@ -52,6 +54,7 @@ def spawn_from_spares(count: int, prepare: Callable[[], None]) -> None:
 def _stand_by(connection: Connection, prepare: Callable[[], None]) -> NoReturn:
     status: Any = 1
     try:
+        atexit._clear()  # Those so far are the parent's.
         code, environment, numbers = marshal.loads(connection.recv_bytes())
         _take_descriptors(connection, numbers)
         os.environ.clear()
@@ -66,9 +69,18 @@ def _stand_by(connection: Connection, prepare: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(Exception):
+        _leave(status)
+
+
+def _leave(status: int) -> NoReturn:
+    """Not by `os._exit` alone: it is a C++ destructor that frees the ranks' shared memory."""
+    try:
+        atexit._run_exitfuncs()
+        with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        os._exit(status)
+        ctypes.PyDLL(None).exit(status)
+    finally:
+        os._exit(1)
 
 
 def _take_descriptors(connection: Connection, numbers: Sequence[int]) -> None:

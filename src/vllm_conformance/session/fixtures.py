@@ -69,7 +69,7 @@ def sample(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Sample:
         stack = context.lab.stack()
         return context.known.mentions(str(case.id), stack.build["vllm"], stack.device)
 
-    return Sample(case, engine, context.sampler_passes, has_known_failure)
+    return Sample(case, engine, context.sampler_passes, has_known_failure, len(context.selection.models) == 1)
 
 
 @pytest.fixture

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 import traceback
 from collections.abc import Generator
 from datetime import date
+from typing import Any
 
 import pytest
 
@@ -71,6 +73,8 @@ class Runner:
         case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
         if isinstance(sample := pyfuncitem.funcargs.get("sample"), Sample):
+            if small := sample.small_one_too():
+                _call_again(pyfuncitem, small)
             sample.passed()
         return result
 
@@ -176,6 +180,12 @@ class Runner:
             # Passes are many, so only those whose subject is the error itself keep their plot.
             "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
         } | ({"meetings": self._evidence.meetings} if self._evidence.meetings else {})
+
+
+def _call_again(item: pytest.Function, sample: Sample) -> None:
+    given: dict[str, Any] = item.funcargs
+    given = given | {"sample": sample, "workloads": given["workloads"].anew(given["engine"])}
+    item.obj(**{name: given[name] for name in inspect.signature(item.obj).parameters})
 
 
 def _outcome(error: BaseException | None) -> tuple[Status, str]:

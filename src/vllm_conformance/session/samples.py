@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -19,16 +19,16 @@ Passes = dict[Hashable, str]
 
 @dataclass
 class Sample:
-    """Only a pass shortens later samples, so a wrong sampler fails on every model, whichever ran first."""
+    """Only a pass shortens later samples, so what the full sample shows of a sampler fails on every model."""
 
     _case: Case
     _engine: Engine
     _passes: Passes
     _has_known_failure: Callable[[], bool]
+    _is_only_model: bool = False
 
     @cached_property
     def is_full(self) -> bool:
-        # A known failure was recorded at full size, and must show again.
         earlier = self._is_built_in and not self._has_known_failure() and self._passes.get(self._subject)
         if earlier:
             evidence.note(f"a small sample, as this sampler passed the full one in {earlier}")
@@ -36,6 +36,14 @@ class Sample:
 
     def size(self, full: Size, *, again: Size) -> Size:
         return full if self.is_full else again
+
+    def small_one_too(self) -> Sample | None:
+        """A failure may have shown in the small sample alone. It must show again when it is repeated, or is known."""
+        if not (self._is_built_in and self.is_full and (self._is_only_model or self._has_known_failure())):
+            return None
+        small = replace(self)
+        small.is_full = False
+        return small
 
     def passed(self) -> None:
         if self._is_built_in:
