@@ -1,4 +1,7 @@
-"""Runs clean vLLM under many seeds of weights and workloads, and prints how near each model came to a limit."""
+"""Runs clean vLLM under many seeds of weights and workloads, and prints how near each model came to a limit.
+
+Each model runs alone, so `sampling` takes both its full and its small samples.
+"""
 
 import argparse
 import contextlib

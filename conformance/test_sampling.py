@@ -2,7 +2,7 @@
 
 The `logprobs` form judges the sampler by the engine's own logprobs, and is exact. The `tokens` form asks for none,
 and judges it by the reference, within noise. Once a sampler has passed a requirement on one built-in model, the others
-in that mode and dtype take a small sample.
+in that mode and dtype take a small sample, which has no full batch and does not grow.
 """
 
 from dataclasses import replace
