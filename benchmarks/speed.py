@@ -120,7 +120,7 @@ def compare_builds(scratch):
 def time_smoke(scratch):
     environment = os.environ | {"VC_CACHE": str(scratch / "smoke")}
     for caches in ("cold", "warm"):
-        print(f"Smoke, {caches}: {seconds(*PYTEST, '-m', 'cpu', '--vc-profile=smoke', env=environment):.0f} s")
+        print(f"Smoke, {caches}: {seconds(*SUITE, 'run', '--backend=cpu', '--profile=smoke', env=environment):.0f} s")
 
 
 def time_commands(scratch):

@@ -12,6 +12,7 @@ import psutil
 
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import select
+from vllm_conformance.planning.shares import parcels
 
 # More would need to know a container's limits, which the host's figures do not show.
 MOST_JOBS = 2
@@ -23,11 +24,13 @@ def default_jobs(options: Mapping[str, Any]) -> int:
     on_cpu = {name.lower() for name in options["backend"]} == {"cpu"} if options["backend"] else _is_plain_cpu_build()
     if not on_cpu or options["endpoint"] or len(options["model"]) == 1:
         return 1
-    cases = plan(replace(select(options), backends=("cpu",)))
+    selection = replace(select(options), backends=("cpu",))
+    cases = plan(selection)
     if not all(case.model.recipe for case in cases):
         return 1
     room = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // BYTES_A_JOB)
-    return max(1, min(MOST_JOBS, room, len({case.id.group for case in cases})))
+    parts = parcels([case.id for case in cases], MOST_JOBS, selection.hindsight.durations)
+    return max(1, min(MOST_JOBS, room, len(parts)))
 
 
 def _is_plain_cpu_build() -> bool:
