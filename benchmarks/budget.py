@@ -1,6 +1,6 @@
 """Prints the share of the planted faults that a run with a time budget reaches. See docs/pipelines.md.
 
-A fault counts once a case that must catch it has ended. `benchmarks/detection.py` shows that those cases do catch it.
+A fault counts once a case that must catch it has run. `benchmarks/detection.py` shows that those cases do catch it.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from vllm_conformance.planning import durations, priorities
 from vllm_conformance.planning.hindsight import Hindsight
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
-from vllm_conformance.results.hindsight import read_hindsight
-from vllm_conformance.results.reader import read_report
+from vllm_conformance.results.hindsight import first_boots
+from vllm_conformance.results.reader import read_report, read_reports
 
 MINUTES = (2, 5, 10)
 SPLITS = 10
@@ -85,8 +85,8 @@ def print_estimates(jobs):
 
 def print_measured(folder):
     report = read_report(folder)
-    cases, seconds = [CaseId.parse(case["id"]) for case in report.cases], report.of_type("end")[0]["seconds"]["total"]
-    budget = report.selection.get("time_budget")
+    cases = [CaseId.parse(case["id"]) for case in report.cases if case["status"] != "unsupported"]
+    budget, seconds = report.selection.get("time_budget"), report.of_type("end")[0]["seconds"]["total"]
     print(f"{budget} min: {len(cases)} cases in {seconds:.0f} s, which reach {share(COUNTED, cases):.0%} of the faults")
 
 
@@ -94,7 +94,11 @@ def record(folders):
     def lines(table):
         return [f"{json.dumps(name)} = {value:.3g}" for name, value in sorted(table.items())]
 
-    fitted = read_hindsight(folders).durations
+    reports = read_reports(folders)
+    # What this host turned away at once takes its time on another.
+    served = (case for report in reports for case in report.cases if case["status"] not in ("unsupported", "blocked"))
+    seconds = {CaseId.parse(case["id"]): case["seconds"] for case in served}
+    fitted = durations.Durations({}, {}).fitted(seconds, first_boots(reports))
     tables = ["[seconds]", *lines(fitted.seconds), "", "[models]", *lines(fitted.models)]
     durations.FILE.write_text(
         "\n".join([f"{HEADER} Work takes its seconds times its model's factor.", "", *tables, ""])

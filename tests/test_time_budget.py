@@ -66,6 +66,13 @@ def test_shards_that_were_cut_by_different_times_are_not_one_run(tmp_path, capsy
     assert Selection(shard=(1, 2), hindsight=Hindsight("a")).record()["durations"] == "a"
 
 
+@pytest.mark.parametrize(
+    "name", ["awq/eager/bfloat16/quantization.parity", "llama/eager/bfloat16/scheduling.fp8-kv-cache"]
+)
+def test_what_the_recording_host_could_not_run_is_not_taken_to_be_free(name):
+    assert sum(shipped_durations().in_turn([CaseId.parse(f"cuda/{name}")])) > 1
+
+
 def test_the_order_holds_every_case_and_comes_back_to_few_engines():
     order = ordered()
     assert sorted(order) == sorted(each.id for each in STANDARD)
@@ -133,6 +140,14 @@ def test_a_time_budget_is_a_positive_number(minutes, capsys, monkeypatch):
 )
 def test_an_accelerator_or_a_single_model_gets_one_job(chosen):
     assert default_jobs({name: each.get("default") for name, each in SELECTORS.items()} | chosen) == 1
+
+
+@pytest.mark.parametrize(("cores", "jobs"), [({0}, 1), ({0, 1, 2}, 2)])
+def test_smoke_boots_its_server_in_a_second_job_if_there_is_a_core_for_it(monkeypatch, cores, jobs):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: cores)
+    monkeypatch.setattr("vllm_conformance.cli.jobs.BYTES_A_JOB", 1)
+    defaults = {name: each.get("default") for name, each in SELECTORS.items()}
+    assert default_jobs(defaults | {"backend": ["cpu"], "profile": "smoke"}) == jobs
 
 
 @pytest.mark.long
