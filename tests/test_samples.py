@@ -8,7 +8,7 @@ import pytest
 from vllm_conformance.core import evidence
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
-from vllm_conformance.session.samples import Sample
+from vllm_conformance.session.samples import SampleSize
 
 CASES = {str(case.id): case for case in plan(Selection("release", ("cpu",), checks=("sampling",)))}
 FIRST, SECOND = (f"cpu/{model}/eager/bfloat16/sampling.top-k-tokens" for model in ("llama", "qwen2"))
@@ -20,7 +20,7 @@ def sample_of(case, passes, known=False, alone=False, runner="V1", vocabulary=51
         facts=SimpleNamespace(ranks=[SimpleNamespace(runner=runner)], **usual | facts),
         checkpoint=SimpleNamespace(vocabulary=vocabulary),
     )
-    return Sample(CASES.get(case, case), engine, passes, lambda: known, alone)
+    return SampleSize(CASES.get(case, case), engine, passes, lambda: known, alone)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record, error_size
 from vllm_conformance.session.context import Context, case_of
 from vllm_conformance.session.endings import shortage_in
-from vllm_conformance.session.samples import Sample
+from vllm_conformance.session.samples import SampleSize
 
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
@@ -72,7 +72,7 @@ class Runner:
             raise
         case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
-        if isinstance(sample := pyfuncitem.funcargs.get("sample"), Sample):
+        if isinstance(sample := pyfuncitem.funcargs.get("sample"), SampleSize):
             if small := sample.small_one_too():
                 _call_again(pyfuncitem, small)
             sample.passed()
@@ -182,7 +182,7 @@ class Runner:
         } | ({"meetings": self._evidence.meetings} if self._evidence.meetings else {})
 
 
-def _call_again(item: pytest.Function, sample: Sample) -> None:
+def _call_again(item: pytest.Function, sample: SampleSize) -> None:
     given: dict[str, Any] = item.funcargs
     given = given | {"sample": sample, "workloads": given["workloads"].anew(given["engine"])}
     item.obj(**{name: given[name] for name in inspect.signature(item.obj).parameters})

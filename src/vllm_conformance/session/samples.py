@@ -18,7 +18,7 @@ Passes = dict[Hashable, str]
 
 
 @dataclass
-class Sample:
+class SampleSize:
     """Only a pass shortens later samples, so what the full sample shows of a sampler fails on every model."""
 
     _case: Case
@@ -37,7 +37,7 @@ class Sample:
     def size(self, full: Size, *, again: Size) -> Size:
         return full if self.is_full else again
 
-    def small_one_too(self) -> Sample | None:
+    def small_one_too(self) -> SampleSize | None:
         """A failure may have shown in the small sample alone. It must show again when it is repeated, or is known."""
         if not (self._is_built_in and self.is_full and (self._is_only_model or self._has_known_failure())):
             return None
