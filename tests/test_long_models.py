@@ -12,7 +12,7 @@ from vllm_conformance.oracle.assertions import AVERAGE_LIMIT
 from vllm_conformance.reference.protocol import Passage
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 from vllm_conformance.models.child import checkpoints, configs, tokenizing  # noqa: E402
 from vllm_conformance.reference.child import rounding  # noqa: E402
@@ -137,3 +137,13 @@ def test_a_vocabulary_spells_what_its_tokenizer_decodes(tokenizer):
     vocabulary = tokenizing.read_vocabulary(tokenizer, 512)
     assert vocabulary.text(TOKENS[:400]).strip() == tokenizer.decode(TOKENS[:400], skip_special_tokens=True).strip()
     assert len(set(vocabulary.pieces)) == 512
+
+
+@pytest.mark.parametrize("name", {built_in_models()[name].recipe.model_type: name for name in TEXT_MODELS}.values())
+def test_a_tiny_models_tokenizer_still_reads_text_once_transformers_has_loaded_it(tmp_path, name):
+    config = configs.build_config(built_in_models()[name].recipe)
+    config.save_pretrained(tmp_path)
+    checkpoints._save_tokenizer(config, "it", False, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = tokenizer.decode([60, 70, 80])
+    assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text != ""

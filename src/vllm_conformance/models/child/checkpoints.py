@@ -38,6 +38,8 @@ ADAPTER_RANK = 8
 ADAPTER_SCALING = 2
 # The fp32 model, its 16-bit copy and room to work, against weights stored in 16 bits.
 MEMORY_PER_STORED_BYTE = 4
+# Transformers loads any tokenizer of these as byte-level BPE, whatever its files say.
+ALWAYS_BYTE_LEVEL = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp")
 HUB_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 
 
@@ -91,7 +93,8 @@ def _save_tokenizer(config: Any, identity: str, reads_text: bool, folder: Path) 
         tokenizer = tokenizing.text_tokenizer(size - len(vision.design_of(config).tokens), identity)
         vision.processor_for(config, tokenizer).save_pretrained(folder)
     else:
-        tokenizer = tokenizing.text_tokenizer(size, identity) if reads_text else tokenizing.word_tokenizer(size)
+        in_bytes = reads_text or config.model_type in ALWAYS_BYTE_LEVEL
+        tokenizer = tokenizing.text_tokenizer(size, identity) if in_bytes else tokenizing.word_tokenizer(size)
         tokenizer.save_pretrained(folder)
 
 
