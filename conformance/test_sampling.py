@@ -164,7 +164,7 @@ def test_padding(engine, reference, workloads, sample, variant):
     assert_penalised(engine, reference, sample, requests, Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST)
 
 
-def draws(engine, reference, workloads, form, rows, round_, count=48, length=24):
+def draws(engine, reference, workloads, form, rows, round_, count, length):
     requests = [
         workloads.request(2, length, **settings, **workloads.logprobs(form)) for settings in islice(cycle(rows), count)
     ]

@@ -40,6 +40,11 @@ def _moved(base: Model, suffix: str, settings: Mapping[str, Any]) -> Model:
     return Model(name, name, recipe, lacks=base.lacks, moves_settings=True)
 
 
+def is_built_in(model: Model) -> bool:
+    """A user's own model may have a built-in one's name."""
+    return built_in_models().get(model.name) == model
+
+
 def find_model(selector: str) -> Model:
     built_in = built_in_models()
     if selector.lower() in built_in:

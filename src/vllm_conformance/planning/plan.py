@@ -10,7 +10,7 @@ from functools import cached_property
 from vllm_conformance.backends import Backend, Mode, known_backends
 from vllm_conformance.core.cases import CORE_FAMILIES, FEATURE_FAMILIES, FOCUSED_FAMILIES, OPTIONAL, CaseId
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import built_in_models, hub_model
+from vllm_conformance.models.catalogue import built_in_models, hub_model, is_built_in
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN
@@ -155,7 +155,7 @@ def _suited(selection: Selection, scope: Scope, requirements: list[Requirement])
     model = scope.model
     if "pooling" in model.kinds:
         return [each for each in requirements if each.family == "pooling"]
-    named, built_in = model in selection.models, built_in_models().get(model.name) == model
+    named, built_in = model in selection.models, is_built_in(model)
     if not (built_in and (model.kinds or model.moves_settings or model.focused)) or (named and selection.checks):
         return requirements
     if model.moves_settings:
@@ -226,7 +226,7 @@ def _covers_variant(selection: Selection, requirement: Requirement, first_model:
 
 
 def _is_meant(selection: Selection, model: Model, requirement: Requirement) -> bool:
-    own = built_in_models().get(model.name) != model
+    own = not is_built_in(model)
     named = model in selection.models and (selection.checks or selection.profile == "smoke")
     # Several ranks of a real model cost too much to be booted unasked.
     return bool(requirement.family in model.meant_for or (own and not requirement.cells) or named)

@@ -27,7 +27,7 @@ from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import set_aside
 from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.catalogue import is_built_in
 from vllm_conformance.models.content import content_of
 from vllm_conformance.planning.deployments import connector_in
 from vllm_conformance.planning.discovery import families
@@ -93,7 +93,7 @@ class Context:
         variables = {name: value for name, value in reportable(lab.environment).items() if name not in overridden}
         variables = {} if selection.endpoint else variables
         # The digest of the suite's code covers the built-in models.
-        own = (model for model in selection.models if built_in_models().get(model.name) != model)
+        own = (model for model in selection.models if not is_built_in(model))
         return {
             "type": "environment",
             "backend": backend.name if backend else None,

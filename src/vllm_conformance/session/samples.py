@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from vllm_conformance.core import evidence
 from vllm_conformance.lab.handle import Engine
-from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.catalogue import is_built_in
 from vllm_conformance.planning.plan import Case
 
 Size = TypeVar("Size")
@@ -29,7 +29,7 @@ class SampleSize:
 
     @cached_property
     def is_full(self) -> bool:
-        earlier = self._is_built_in and not self._has_known_failure() and self._passes.get(self._subject)
+        earlier = is_built_in(self._case.model) and not self._has_known_failure() and self._passes.get(self._subject)
         if earlier:
             evidence.note(f"a small sample, as this sampler passed the full one in {earlier}")
         return not earlier
@@ -39,19 +39,15 @@ class SampleSize:
 
     def small_one_too(self) -> SampleSize | None:
         """A failure may have shown in the small sample alone. It must show again when it is repeated, or is known."""
-        if not (self._is_built_in and self.is_full and (self._is_only_model or self._has_known_failure())):
+        if not (is_built_in(self._case.model) and self.is_full and (self._is_only_model or self._has_known_failure())):
             return None
         small = replace(self)
         small.is_full = False
         return small
 
     def passed(self) -> None:
-        if self._is_built_in:
+        if is_built_in(self._case.model):
             self._passes.setdefault(self._subject, str(self._case.id))
-
-    @property
-    def _is_built_in(self) -> bool:
-        return built_in_models().get(self._case.model.name) == self._case.model
 
     @cached_property
     def _subject(self) -> Hashable:
