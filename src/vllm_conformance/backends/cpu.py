@@ -38,7 +38,13 @@ CPU = Backend(
             "sleep": "vLLM's CPU worker has no device memory to give back",
             **({} if "avx512f" in cpu_flags() else {"fp8-kv-cache": "vLLM's CPU kernels for it need AVX-512"}),
         },
-        gaps=(Gap("vLLM's CPU platform has no kernel for it", trait="sparse"),),
+        gaps=(
+            Gap("vLLM's CPU platform has no kernel for it", trait="sparse"),
+            *(
+                Gap("vLLM's CPU kernel for it takes only bfloat16", trait="gated-delta", dtype=dtype)
+                for dtype in ("float16", "float32")
+            ),
+        ),
         quantizations_lacked=_quantizations_lacked(cpu_flags()),
     ),
     env={
