@@ -22,7 +22,7 @@ MOST_IDLE_SECONDS = 7 * 24 * 3600
 ABOVE_THE_COMPILERS = re.compile(r"vllm.*|suite|source|plugins|transformers")
 ANY_DIGEST = "[0-9a-f]" * len(json_digest(None))
 # Inductor files a kernel under two base-32 digits of the hash of its source and flags.
-KERNEL_FOLDERS = ("locks", *map("".join, product(string.ascii_lowercase + "234567", repeat=2)))
+KERNEL_FOLDERS = {"locks", *map("".join, product(string.ascii_lowercase + "234567", repeat=2))}
 
 
 def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | None) -> dict[str, str]:
@@ -36,7 +36,8 @@ def compile_caches(build: Mapping[str, str], vllm_root: Path, empty_in: Path | N
     processor = sorted(cpu_flags())
     kept = _in_use(cache_root() / "builds" / json_digest([build, processor]), "modelinfos")
     kernels = _in_use(cache_root() / "kernels" / json_digest([compilers, processor]), "triton")
-    _share(kept / "inductor", kernels)
+    if not empty_in:
+        _share(kept / "inductor", kernels)
     if not vllm_root.exists():
         vllm_root.mkdir(parents=True)
         (vllm_root / "modelinfos").symlink_to(kept / "modelinfos")
@@ -53,9 +54,10 @@ def _share(inductor: Path, kernels: Path) -> None:
     """Done for every boot, as a user may delete the kernels and keep the graphs."""
     inductor.mkdir(exist_ok=True)
     target = os.path.relpath(kernels.resolve(), inductor.resolve())
-    for name in KERNEL_FOLDERS:
+    for name in KERNEL_FOLDERS.difference(os.listdir(kernels)):
         (kernels / name).mkdir(exist_ok=True)
-        with contextlib.suppress(OSError):  # It is there already, or this file system has no links.
+    for name in KERNEL_FOLDERS.difference(os.listdir(inductor)):
+        with contextlib.suppress(OSError):  # Another worker has made it, or this file system has no links.
             (inductor / name).symlink_to(f"{target}/{name}")
 
 
