@@ -182,3 +182,10 @@ def test_doctor_says_first_which_modes_the_stack_cannot_offer(monkeypatch, capsy
     printed = capsys.readouterr().out
     assert printed.startswith(f"This stack does not have {need}, so these modes will be unsupported: lazy, lazy-graphs")
     assert "a-plugin-with-a-long-name  2.6.3" in printed
+
+
+@pytest.mark.parametrize(("own", "threads"), [(None, "1"), ("3", "3"), ("3,1", "3")])
+def test_numba_gets_as_many_threads_as_torch(monkeypatch, own, threads):
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", own) if own else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert base_environment(workers=10**4)["NUMBA_NUM_THREADS"] == threads

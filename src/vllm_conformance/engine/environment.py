@@ -46,7 +46,10 @@ def base_environment(workers: int) -> dict[str, str]:
     threads = min(MOST_THREADS, max(1, (os.cpu_count() or 1) // workers))
     # pytest rewrites this one for each test.
     callers = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    return {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"} | callers | FORCED
+    own = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
+    # N-gram drafting gives torch as many threads as numba has, which by default is one for each core.
+    own["NUMBA_NUM_THREADS"] = callers.get("OMP_NUM_THREADS", "").partition(",")[0] or str(threads)
+    return own | callers | FORCED
 
 
 def filled_in(declared: Mapping[str, str], model: str) -> dict[str, str]:
