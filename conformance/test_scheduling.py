@@ -256,15 +256,25 @@ def test_preemption(engine, reference, workloads):
     """A preempted request MUST resume where it was, with its penalties' history and its prompt logprobs."""
     rows = [{}, {"frequency_penalty": -0.5, "repetition_penalty": 1.2}, {"presence_penalty": -2.0}]
     settings = workloads.logprobs(prompt=True)
-    run = engine.generate([workloads.request(90 + 3 * row, 70, **rows[row % 3], **settings) for row in range(9)])
-    audit = reference.audit(run, [Mistake.NO_PROCESSING])
-    assert_served_right(audit)
+    edge, room = features.block_edge(engine.facts), engine.facts.max_length
+    if edge + 56 > room:
+        raise Unsupported(f"A block of {edge} tokens holds the longest request of the suite, so none grows.")
+    # A sliding window gives blocks back, so it may take more requests to fill the cache.
+    for count in (9, 27, 81):
+        lengths = [edge - 38 + 3 * (row % 9) for row in range(count)]
+        run = engine.generate(
+            [workloads.request(length, 70, **rows[row % 3], **settings) for row, length in enumerate(lengths)]
+        )
+        audit = reference.audit(run, [Mistake.NO_PROCESSING])
+        assert_served_right(audit)
+        if run.counters.get("vllm:num_preemptions"):
+            break
     witness_exposes(audit, [Mistake.NO_PROCESSING])
     measure("preemptions", run.counters.get("vllm:num_preemptions", 0))
     witness("a request was preempted", run.counters.get("vllm:num_preemptions"))
     # The first six outgrow the cache while the last is between two chunks of its prompt.
-    crowd = [workloads.request(124, 8) for _ in range(6)]
-    assert_served_right(reference.audit(engine.generate([*crowd, workloads.request(240, 4, **settings)])))
+    crowd = [workloads.request(edge - 4, 8) for _ in range(6)]
+    assert_served_right(reference.audit(engine.generate([*crowd, workloads.request(room - 16, 4, **settings)])))
 
 
 @requirement("long-decode")

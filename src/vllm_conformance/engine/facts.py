@@ -92,6 +92,28 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class CacheGroups:
+    """Each group of layers takes blocks of its own from the one cache."""
+
+    # The block size of each group that grows with a request.
+    growing: tuple[int, ...]
+    # In the other groups together: the blocks that a request holds, and those that vLLM reckons with at boot.
+    fixed: int = 0
+    reserved: int = 0
+
+    def held_by(self, tokens: int) -> int:
+        """The most blocks that a request of this length holds."""
+        return self.fixed + self._grown(tokens)
+
+    def needed_for(self, longest: int) -> int:
+        """vLLM wants room for its longest request, a spare block for each window, and one that holds nothing."""
+        return self.reserved + self._grown(longest) + len(self.growing) + 1
+
+    def _grown(self, tokens: int) -> int:
+        return sum(-(-tokens // size) for size in self.growing)
+
+
+@dataclass(frozen=True)
 class EngineFacts:
     """The configuration in force after boot, which need not be the one asked for."""
 
@@ -109,6 +131,8 @@ class EngineFacts:
     model_implementation: str = "vllm"
     kv_cache_dtype: str = "auto"
     kv_cache_blocks: int | None = None
+    # None where the scheduler is out of reach.
+    cache_groups: CacheGroups | None = None
     lora_slots: int = 0
     speculation_method: str | None = None
     grammar_engine: str = "auto"
@@ -141,7 +165,8 @@ class EngineFacts:
 
     def resolved(self) -> dict[str, Any]:
         """What vLLM made of the arguments, as a report shows it."""
-        plain = {name: value for name, value in vars(self).items() if name not in ("ranks", "changes", "asked")}
+        unshown = ("ranks", "changes", "asked", "cache_groups")
+        plain = {name: value for name, value in vars(self).items() if name not in unshown}
         return {
             "attention_backend": _listed(name for rank in self.ranks for name in rank.attention_backends),
             "runner": _listed(rank.runner for rank in self.ranks),

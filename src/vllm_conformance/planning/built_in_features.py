@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import EngineFacts
+from vllm_conformance.engine.facts import CacheGroups, EngineFacts
 from vllm_conformance.planning.deployments import TWO_RANKS as TWO_RANKS
 from vllm_conformance.planning.features import Arguments, Feature, PlainEngine, Setup
 from vllm_conformance.reference.protocol import DraftingMethod, RoundKeysAndValues
 
 DRAFTED_TOKENS = 3
+SHORTEST_EDGE = 128
 
 ONE_SEQUENCE = Feature(
     "one-sequence",
@@ -35,9 +36,23 @@ FP8_KV_CACHE = Feature(
 )
 
 
+def block_edge(facts: EngineFacts) -> int:
+    """A length at which a request needs a new block."""
+    return facts.block_size * -(-SHORTEST_EDGE // facts.block_size)
+
+
+def _groups(facts: EngineFacts) -> CacheGroups:
+    return facts.cache_groups or CacheGroups((facts.block_size,))
+
+
+def _small_cache(facts: EngineFacts, length: int, blocks: int) -> Arguments:
+    return {"max_model_len": length, "num_gpu_blocks_override": max(blocks, _groups(facts).needed_for(length))}
+
+
 def _few_blocks(plain: PlainEngine) -> Arguments:
-    """Room for several prompts, but not for what they grow into."""
-    return {"max_model_len": 256, "num_gpu_blocks_override": 4 * -(-256 // plain.facts.block_size) + 1}
+    """Room for eight prompts that end at a block's edge, but not for what they grow into."""
+    facts, edge = plain.facts, block_edge(plain.facts)
+    return _small_cache(facts, min(2 * edge, facts.max_length), 8 * _groups(facts).held_by(edge) + 1)
 
 
 FEW_BLOCKS = Feature(
@@ -120,12 +135,10 @@ def state_cache(mode: str) -> Feature:
 
 def _scarce_cache(plain: PlainEngine) -> Arguments:
     """More blocks than a byte can count, and few enough to fill."""
-    return {"max_model_len": 2048, "num_gpu_blocks_override": max(300, 2**13 // plain.facts.block_size)}
+    return _small_cache(plain.facts, 2048, max(300, 2**13 // plain.facts.block_size))
 
 
-REUSED_BLOCKS = replace(
-    FEW_BLOCKS, name="reused-blocks", engine_args={"max_model_len": 256, "num_gpu_blocks_override": 24}
-)
+REUSED_BLOCKS = replace(FEW_BLOCKS, name="reused-blocks", engine_args=lambda plain: _small_cache(plain.facts, 256, 24))
 SCARCE_CACHE = replace(FEW_BLOCKS, name="scarce-cache", engine_args=_scarce_cache)
 
 
