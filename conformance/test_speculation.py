@@ -1,4 +1,7 @@
-"""Speculative decoding gains speed and changes nothing else."""
+"""Speculative decoding gains speed and changes nothing else.
+
+Once a sampler has verified drafts for one built-in model, the others in that mode and dtype take a small sample.
+"""
 
 from vllm_conformance.api import (
     FORMS,
@@ -26,14 +29,16 @@ DRAFTS_FOR = {"draft": "llama", "eagle": "llama", "eagle3": "qwen2", "mtp": "qwe
 MOST_ROUNDS = 8
 
 
-def speculate(engine, reference, workloads, rows, mistakes=()):
+def speculate(engine, reference, workloads, sample, rows, mistakes=()):
     """Prompts are the model's own output, so that an n-gram's continuation is sometimes the model's too."""
-    own = engine.generate([workloads.request(2, 60) for _ in range(12)])
-    prompts = [entry.completion.tokens for entry in reference.audit(own)] * workloads.scale
+    count, context, length, copies = sample.size((12, 60, 48, workloads.scale), again=(6, 48, 24, 1))
+    starts = tuple(workloads.request(2, context) for _ in range(count))
+    own = engine.once(starts, lambda: [entry.completion.tokens for entry in reference.audit(engine.generate(starts))])
+    prompts = own * copies
     runs = [
         engine.generate(
             [
-                Request(prompt, 48, arrives=row, **rows[row % len(rows)], **workloads.logprobs(form))
+                Request(prompt, length, arrives=row, **rows[row % len(rows)], **workloads.logprobs(form))
                 for row, prompt in enumerate(prompts)
             ],
             draw=draw,
@@ -55,13 +60,13 @@ def speculate(engine, reference, workloads, rows, mistakes=()):
 
 
 @requirement("greedy", variants=METHODS, setup=METHODS)
-def test_greedy(engine, reference, workloads):
+def test_greedy(engine, reference, workloads, sample):
     """Greedy tokens and their logprobs MUST be the model's own."""
-    speculate(engine, reference, workloads, [{}])
+    speculate(engine, reference, workloads, sample, [{}])
 
 
 @requirement("penalties", variants=METHODS, setup=METHODS)
-def test_penalties(engine, reference, workloads):
+def test_penalties(engine, reference, workloads, sample):
     """Penalties MUST count the drafts accepted earlier in the same step, and no rejected one."""
     rows = [
         {"frequency_penalty": -0.3},
@@ -74,31 +79,35 @@ def test_penalties(engine, reference, workloads):
     if workloads.allows("allowed-token-ids"):
         # Few tokens take turns, so n-grams recur, and each accepted draft decides the next choice.
         rows.append({"allowed_token_ids": workloads.tokens(3), "frequency_penalty": 2.0})
-    speculate(engine, reference, workloads, rows, [Mistake.NO_PROCESSING])
+    speculate(engine, reference, workloads, sample, rows, [Mistake.NO_PROCESSING])
 
 
 @requirement("sampled", variants=METHODS, setup=METHODS)
-def test_sampled(engine, reference, workloads):
+def test_sampled(engine, reference, workloads, sample):
     """Sampled tokens MUST follow the model's own distribution."""
-    speculate(engine, reference, workloads, [{"temperature": 0.6}, {"temperature": 1.0}])
+    speculate(engine, reference, workloads, sample, [{"temperature": 0.6}, {"temperature": 1.0}])
 
 
 @requirement("mixed", variants=METHODS, setup=METHODS)
-def test_mixed(engine, reference, workloads):
+def test_mixed(engine, reference, workloads, sample):
     """A greedy request MUST stay greedy beside sampled ones."""
-    speculate(engine, reference, workloads, [{"temperature": 0.8}, {}])
+    speculate(engine, reference, workloads, sample, [{"temperature": 0.8}, {}])
 
 
 @requirement("top-k", variants=METHODS, setup=METHODS)
-def test_top_k(engine, reference, workloads):
+def test_top_k(engine, reference, workloads, sample):
     """Sampled tokens MUST keep to top-k, accepted drafts among them."""
-    speculate(engine, reference, workloads, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}])
+    speculate(
+        engine, reference, workloads, sample, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}]
+    )
 
 
 @requirement("top-p", variants=METHODS, setup=METHODS)
-def test_top_p(engine, reference, workloads):
+def test_top_p(engine, reference, workloads, sample):
     """Sampled tokens MUST keep to top-p, accepted drafts among them."""
-    speculate(engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}])
+    speculate(
+        engine, reference, workloads, sample, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}]
+    )
 
 
 def drafted_requests(engine, workloads):

@@ -37,7 +37,6 @@ from vllm_conformance.results.hindsight import with_hindsight
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.records import Record
 from vllm_conformance.session.notices import Notices
-from vllm_conformance.session.samples import Passes
 from vllm_conformance.workloads.schedules import read_schedule
 
 CONTEXT = pytest.StashKey["Context"]()
@@ -78,7 +77,6 @@ class Context:
         self.own_known = load_known_failures(own).on_cpu(cpu_flags())
         self.expected = self.known if as_recorded else self.own_known
         self.set_aside = set_aside(self.selection.arguments)
-        self.sampler_passes: Passes = {}
 
     @cached_property
     def given(self) -> GivenArguments:

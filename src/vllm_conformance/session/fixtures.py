@@ -13,7 +13,7 @@ from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known.triggers import Triggers
 from vllm_conformance.session.context import CONTEXT
-from vllm_conformance.session.samples import SampleSize
+from vllm_conformance.session.samples import FULL, SampleSize
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.pictures import Pictures
 from vllm_conformance.workloads.texts import Texts
@@ -62,14 +62,9 @@ def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Worklo
 
 
 @pytest.fixture
-def sample(case: Case, engine: Engine, pytestconfig: pytest.Config) -> SampleSize:
-    context = pytestconfig.stash[CONTEXT]
-
-    def has_known_failure() -> bool:
-        stack = context.lab.stack()
-        return context.known.mentions(str(case.id), stack.build["vllm"], stack.device)
-
-    return SampleSize(case, engine, context.sampler_passes, has_known_failure, len(context.selection.models) == 1)
+def sample(engine: Engine, workloads: Workloads) -> SampleSize:
+    """The runner puts the size in its place, with the workloads from their first draw."""
+    return FULL
 
 
 @pytest.fixture

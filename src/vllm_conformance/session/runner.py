@@ -31,7 +31,7 @@ from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record, error_size
 from vllm_conformance.session.context import Context, case_of
 from vllm_conformance.session.endings import shortage_in
-from vllm_conformance.session.samples import SampleSize
+from vllm_conformance.session.samples import SampledCase, Samples, SampleSize
 
 # An attribute of pytest's report, which xdist carries to the controller.
 RECORDS = "vc_records"
@@ -42,6 +42,7 @@ class Runner:
         self._context = context
         self._evidence = evidence.Evidence()
         self._introduced: set[str | None] = set()
+        self._samples = Samples(is_only_model=len(context.selection.models) == 1)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
@@ -72,11 +73,26 @@ class Runner:
             raise
         case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
-        if isinstance(sample := pyfuncitem.funcargs.get("sample"), SampleSize):
-            if small := sample.small_one_too():
-                _call_again(pyfuncitem, small)
-            sample.passed()
         return result
+
+    @pytest.hookimpl(specname="pytest_pyfunc_call")
+    def pytest_pyfunc_call_with_samples(self, pyfuncitem: pytest.Function) -> bool | None:
+        """A check that asks for `sample` is called once for each sample that it takes."""
+        case, stack = case_of(pyfuncitem), self._context.lab.stack
+        given: dict[str, Any] = pyfuncitem.funcargs
+        if not (case and isinstance(given.get("sample"), SampleSize)):
+            return None
+
+        def check(sample: SampleSize) -> None:
+            own = given | {"sample": sample, "workloads": given["workloads"].anew(given["engine"])}
+            pyfuncitem.obj(**{name: own[name] for name in inspect.signature(pyfuncitem.obj).parameters})
+
+        def is_known(failure: Outcome) -> bool:
+            return self._judged(case, failure.status, str(failure)).known
+
+        is_named = self._context.known.mentions(str(case.id), stack().build["vllm"], stack().device)
+        self._samples.take(SampledCase(case, given["engine"], check, is_known if is_named else None))
+        return True
 
     def _require_capabilities(self, case: Case) -> None:
         spec, needs, stack = self._context.spec_of(case), case.requirement.needs, self._context.lab.stack()
@@ -145,15 +161,16 @@ class Runner:
         files = [f"{checksum} {file}" for file, checksum in lab.stack().sources.items()]
         return [self._context.environment_record(backend), *([{"type": "sources", "files": files}] if files else [])]
 
+    def _judged(self, case: Case, status: Status, message: str) -> Judgement:
+        stack, size = self._context.lab.stack(), error_size({"measurements": self._evidence.measurements})
+        known = self._context.expected if status == "pass" else self._context.known
+        return known.judge(str(case.id), status, message, stack.build["vllm"], stack.device, date.today(), size)
+
     def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
         status, message = _outcome(error)
-        stack, options = self._context.lab.stack(), self._context.options
-        present = not self._context.lab.absence(case.backend)
-        judgement = Judgement()
-        if present:  # No entry can excuse a backend that is not there.
-            version, size = stack.build["vllm"], error_size({"measurements": self._evidence.measurements})
-            known = self._context.expected if status == "pass" else self._context.known
-            judgement = known.judge(str(case.id), status, message, version, stack.device, date.today(), size)
+        options, present = self._context.options, not self._context.lab.absence(case.backend)
+        # No entry can excuse a backend that is not there.
+        judgement = self._judged(case, status, message) if present else Judgement()
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
@@ -180,12 +197,6 @@ class Runner:
             # Passes are many, so only those whose subject is the error itself keep their plot.
             "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
         } | ({"meetings": self._evidence.meetings} if self._evidence.meetings else {})
-
-
-def _call_again(item: pytest.Function, sample: SampleSize) -> None:
-    given: dict[str, Any] = item.funcargs
-    given = given | {"sample": sample, "workloads": given["workloads"].anew(given["engine"])}
-    item.obj(**{name: given[name] for name in inspect.signature(item.obj).parameters})
 
 
 def _outcome(error: BaseException | None) -> tuple[Status, str]:

@@ -1,58 +1,96 @@
-"""Sizes the samples of the sampler's checks. It sees only logits and settings, so one model can measure it for many."""
+"""Sizes the samples of a sampler's checks. It sees only logits and settings, so one model can measure it for many."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TypeVar
 
 from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Outcome, Unproved
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.models.catalogue import is_built_in
 from vllm_conformance.planning.plan import Case
 
 Size = TypeVar("Size")
-# For each requirement and sampler, the case that passed with a full sample.
-Passes = dict[Hashable, str]
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleSize:
-    """Only a pass shortens later samples, so what the full sample shows of a sampler fails on every model."""
-
-    _case: Case
-    _engine: Engine
-    _passes: Passes
-    _has_known_failure: Callable[[], bool]
-    _is_only_model: bool = False
-
-    @cached_property
-    def is_full(self) -> bool:
-        earlier = is_built_in(self._case.model) and not self._has_known_failure() and self._passes.get(self._subject)
-        if earlier:
-            evidence.note(f"a small sample, as this sampler passed the full one in {earlier}")
-        return not earlier
+    is_full: bool
 
     def size(self, full: Size, *, again: Size) -> Size:
         return full if self.is_full else again
 
-    def small_one_too(self) -> SampleSize | None:
-        """A failure may have shown in the small sample alone. It must show again when it is repeated, or is known."""
-        if not (is_built_in(self._case.model) and self.is_full and (self._is_only_model or self._has_known_failure())):
-            return None
-        small = replace(self)
-        small.is_full = False
-        return small
 
-    def passed(self) -> None:
-        if is_built_in(self._case.model):
-            self._passes.setdefault(self._subject, str(self._case.id))
+FULL, SMALL = SampleSize(is_full=True), SampleSize(is_full=False)
 
-    @cached_property
-    def _subject(self) -> Hashable:
+
+@dataclass(frozen=True)
+class SampledCase:
+    case: Case
+    engine: Engine
+    check: Callable[[SampleSize], None]
+    # Tells whether a failure is the known one. None where no known failure names the case.
+    is_known: Callable[[Outcome], bool] | None
+
+    @property
+    def sampler(self) -> Hashable:
         """vLLM picks a runner for each model, and each runner has a sampler of its own."""
-        case, facts = self._case, self._engine.facts
+        case, facts = self.case, self.engine.facts
         code = (tuple(rank.runner for rank in facts.ranks), facts.model_implementation, facts.async_scheduling)
-        sizes = (self._engine.checkpoint.vocabulary, facts.max_sequences)
+        sizes = (self.engine.checkpoint.vocabulary, facts.max_sequences)
         return case.backend.name, case.mode.name, case.dtype, case.requirement.id, code, sizes
+
+
+class Samples:
+    """A small sample stands only where it repeats a full one's outcome, so what that shows fails on every model."""
+
+    def __init__(self, is_only_model: bool) -> None:
+        self._is_only_model = is_only_model
+        # For each sampler, the first case whose full sample passed, and the first whose full sample failed as known.
+        self._passed: dict[Hashable, str] = {}
+        self._failed: dict[Hashable, str] = {}
+
+    def take(self, sampled: SampledCase) -> None:
+        if not is_built_in(sampled.case.model):
+            sampled.check(FULL)
+        elif sampled.is_known:
+            self._raise_known_failure(sampled, sampled.is_known)
+            self._take_full(sampled)
+        elif (earlier := self._passed.get(sampled.sampler)) and _small_one_passes(sampled):
+            evidence.note(f"a small sample, as this sampler passed the full one in {earlier}")
+        else:
+            self._take_full(sampled)
+
+    def _raise_known_failure(self, sampled: SampledCase, is_known: Callable[[Outcome], bool]) -> None:
+        """Whatever else the small sample shows is left to the full one."""
+        if earlier := self._failed.get(sampled.sampler):
+            try:
+                sampled.check(SMALL)
+            except Outcome as failure:
+                if is_known(failure):
+                    evidence.note(f"a small sample, as this sampler failed the full one as known in {earlier}")
+                    raise
+
+    def _take_full(self, sampled: SampledCase) -> None:
+        sampler = sampled.sampler
+        try:
+            sampled.check(FULL)
+        except Outcome as failure:
+            if sampled.is_known and sampled.is_known(failure):
+                self._failed.setdefault(sampler, str(sampled.case.id))
+            raise
+        # The run may be repeating a failure that showed in the small sample alone.
+        if self._is_only_model or sampled.is_known:
+            _small_one_passes(sampled)
+        self._passed.setdefault(sampler, str(sampled.case.id))
+
+
+def _small_one_passes(sampled: SampledCase) -> bool:
+    """False if it was too small to reach what the check is about. A failure is raised."""
+    try:
+        sampled.check(SMALL)
+    except Unproved:
+        return False
+    return True
