@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from vllm_conformance.engine.child.cache_groups import cache_groups
 from vllm_conformance.engine.facts import CacheGroups
 from vllm_conformance.planning import built_in_features as features
 
@@ -50,3 +51,21 @@ def test_a_scheduler_that_is_out_of_reach_counts_as_one_group():
     assert features.FEW_BLOCKS.engine_args(plain(16, None)) == features.FEW_BLOCKS.engine_args(
         plain(*DESIGNS["small blocks"])
     )
+
+
+def group_with_a_spec(kind, block_size, most):
+    members = {"block_size": block_size, "page_size_bytes": 10, "max_memory_usage_bytes": lambda *_: 10 * most}
+    return SimpleNamespace(kv_cache_spec=type(f"{kind}Spec", (), members)())
+
+
+def group_with_a_manager(kind, block_size, most):
+    manager = type(f"{kind}Manager", (), {})
+    return SimpleNamespace(manager_cls=manager, block_size=block_size, max_allocated_blocks_per_request=lambda _: most)
+
+
+@pytest.mark.parametrize("group", [group_with_a_spec, group_with_a_manager])
+def test_groups_are_read_alike_before_and_after_vllm_0_35(group):
+    groups = [group("FullAttention", 16, 40), group("SlidingWindow", 32, 3), group("Mamba", 640, 2)]
+    cache = SimpleNamespace(kv_cache_groups=[*groups, group("CrossAttention", 16, 64)])
+    config = SimpleNamespace(model_config=SimpleNamespace(hf_config=SimpleNamespace(max_source_positions=50)))
+    assert cache_groups(cache, config) == CacheGroups((16, 32), fixed=2 + 4, reserved=2 + 64)

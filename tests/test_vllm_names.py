@@ -40,6 +40,8 @@ MEMBERS = {
         "reset_encoder_cache"
     ),
     ("v1/engine/core_client.py", "InprocClient"): "shutdown",
+    ("v1/core/sched/scheduler.py", "Scheduler"): "kv_cache_config",
+    ("v1/kv_cache_interface.py", "KVCacheConfig"): "kv_cache_groups",
     ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model model_runner vllm_config",
     ("lora/request.py", "LoRARequest"): "lora_name lora_int_id lora_path load_inplace",
     ("outputs.py", "RequestOutput"): "request_id outputs finished prompt_logprobs num_cached_tokens",
@@ -154,6 +156,19 @@ def test_imports(vllm):
 @pytest.mark.parametrize("owner", MEMBERS, ids=lambda owner: owner[1])
 def test_members(vllm, owner):
     assert set(MEMBERS[owner].split()) - names_in(class_in(vllm, *owner)) == set()
+
+
+def test_groups_of_the_cache_have_a_spec_or_a_manager(vllm):
+    file = "v1/kv_cache_interface.py"
+    if "class KVCacheGroupSpec" in (vllm / file).read_text(encoding="utf-8"):
+        assert "kv_cache_spec" in declared_fields(vllm, file, "KVCacheGroupSpec")
+        names = names_in(class_in(vllm, file, "KVCacheSpec"))
+        assert {"block_size", "page_size_bytes", "max_memory_usage_bytes"} <= names
+        assert class_in(vllm, file, "MambaSpec")
+    else:
+        names = names_in(class_in(vllm, file, "KVCacheGroup"))
+        assert {"block_size", "manager_cls", "max_allocated_blocks_per_request"} <= names
+        assert class_in(vllm, "v1/core/single_type_kv_cache_manager.py", "MambaManager")
 
 
 @pytest.mark.parametrize("file", STRINGS)

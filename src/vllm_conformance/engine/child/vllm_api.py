@@ -32,7 +32,8 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm_conformance.core.cpu import cpu_name
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Images, Request
-from vllm_conformance.engine.facts import CacheGroups, EngineFacts, Rank, parallel_sizes
+from vllm_conformance.engine.child.cache_groups import cache_groups
+from vllm_conformance.engine.facts import EngineFacts, Rank, parallel_sizes
 from vllm_conformance.engine.protocol import RankQuestion
 from vllm_conformance.models.child import vision
 from vllm_conformance.models.child.tasks import GenerationFromImages, Task
@@ -47,8 +48,6 @@ PRELOADED = (
     "torch.distributed.tensor.experimental",
     "sympy.physics.units",
 )
-# A request takes the same room in these however long it gets. Not every release has each.
-FIXED_CACHES = {"MambaSpec", "CrossAttentionSpec", "EncoderOnlyAttentionSpec", "CircularBufferSpec"}
 
 
 def version() -> str:
@@ -188,20 +187,6 @@ def kv_cache_bytes_per_value(worker: Any) -> int | None:
     return max(sizes, default=None)
 
 
-def _cache_groups(cache: Any, config: Any) -> CacheGroups:
-    growing, fixed, reserved = [], 0, 0
-    for spec in (group.kv_cache_spec for group in cache.kv_cache_groups):
-        kinds = {cls.__name__ for cls in type(spec).__mro__}
-        if kinds.isdisjoint(FIXED_CACHES):
-            growing.append(spec.block_size)
-            continue
-        most = -(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
-        # vLLM reckons with a whole step's encoder inputs, and a request holds only its own.
-        encoded = "CrossAttentionSpec" in kinds and getattr(config.model_config.hf_config, "max_source_positions", 0)
-        fixed, reserved = fixed + (-(-encoded // spec.block_size) or most), reserved + most
-    return CacheGroups(tuple(growing), fixed, reserved)
-
-
 def _stateful_layers(worker: Any) -> list[Any]:
     config = getattr(worker, "vllm_config", None)
     return list(config.compilation_config.static_forward_context.values()) if config else []
@@ -276,7 +261,7 @@ class OfflineEngine:
             model_implementation="transformers" if config.model_config.using_transformers_backend() else "vllm",
             kv_cache_dtype=config.cache_config.cache_dtype,
             kv_cache_blocks=config.cache_config.num_gpu_blocks,
-            cache_groups=_cache_groups(cache, config) if cache else None,
+            cache_groups=cache_groups(cache, config) if cache else None,
             lora_slots=config.lora_config.max_loras if config.lora_config else 0,
             speculation_method=config.speculative_config.method if config.speculative_config else None,
             grammar_engine=config.structured_outputs_config.backend,

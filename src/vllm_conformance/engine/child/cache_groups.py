@@ -1,0 +1,31 @@
+"""Reads from a scheduler's cache configuration how many blocks a request takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_conformance.engine.facts import CacheGroups
+
+# A request takes the same room in these however long it gets. Not every release has each.
+FIXED_KINDS = {"Mamba", "CrossAttention", "EncoderOnlyAttention", "CircularBuffer"}
+
+
+def cache_groups(cache: Any, config: Any) -> CacheGroups:
+    growing, fixed, reserved = [], 0, 0
+    for group in cache.kv_cache_groups:
+        # From 0.35 on, a group has a manager in place of one spec.
+        spec = getattr(group, "kv_cache_spec", None)
+        classes = (type(spec) if spec else group.manager_cls).__mro__
+        kinds = {cls.__name__.removesuffix("Spec").removesuffix("Manager") for cls in classes}
+        block_size = (spec or group).block_size
+        if kinds.isdisjoint(FIXED_KINDS):
+            growing.append(block_size)
+            continue
+        if spec:
+            most = -(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
+        else:
+            most = group.max_allocated_blocks_per_request(config)
+        # vLLM reckons with a whole step's encoder inputs, and a request holds only its own.
+        encoded = "CrossAttention" in kinds and getattr(config.model_config.hf_config, "max_source_positions", 0)
+        fixed, reserved = fixed + (-(-encoded // block_size) or most), reserved + most
+    return CacheGroups(tuple(growing), fixed, reserved)
