@@ -66,6 +66,13 @@ def test_any_entry_that_fits_is_enough(load):
     assert judge(load(entry(status='"crash"') + entry(expires="2020-01-01") + entry())) == COVERED
 
 
+@pytest.mark.parametrize(("status", "expected"), [("fail", True), ("crash", True), ("blocked", False)])
+def test_a_failed_boot_is_no_reason_for_a_full_sample(load, status, expected):
+    known = load(entry(status=f'"{status}"'))
+    assert known.may_fail_after_boot(LLAMA, "0.32.0", "Xeon") == expected
+    assert not known.may_fail_after_boot(MISTRAL, "0.32.0", "Xeon")
+
+
 def test_files_add_up(tmp_path):
     (tmp_path / "a.toml").write_text(entry(case=f'["{MISTRAL}", "{LLAMA_BATCH}"]'))
     (tmp_path / "b.toml").write_text(entry(case=f'"{LLAMA}"'))
@@ -97,7 +104,7 @@ def test_an_entry_for_another_stack_is_inert(load, scope):
 
 @pytest.mark.parametrize(("flags", "blocked"), [({"avx2"}, False), ({"avx2", "avx512_bf16"}, True)])
 def test_jambas_failed_boot_is_expected_only_of_the_cpus_that_have_it(flags, blocked):
-    known = load_known_failures([FIXTURES / "known-failures" / "cpu.toml"]).on_cpu(flags)
+    known = load_known_failures([FIXTURES / "known-failures" / "cpu-mamba-1.toml"]).on_cpu(flags)
     case_id = "cpu/jamba/compile/bfloat16/mode.dtype"
     assert judge(known, case_id, "blocked", "self.conv1d.weight.size(2)").known is blocked
     assert bool(judge(known, case_id, "pass", "").problem) is blocked

@@ -90,7 +90,7 @@ class Runner:
         def is_known(failure: Outcome) -> bool:
             return self._judged(case, failure.status, str(failure)).known
 
-        is_named = self._context.known.mentions(str(case.id), stack().build["vllm"], stack().device)
+        is_named = self._context.known.may_fail_after_boot(str(case.id), stack().build["vllm"], stack().device)
         self._samples.take(SampledCase(case, given["engine"], check, is_known if is_named else None))
         return True
 

@@ -84,8 +84,9 @@ class KnownFailures:
             problem=f"another kind of failure: {entry.origin} expects {entry.misfit(status, message, error)}"
         )
 
-    def mentions(self, case_id: str, vllm_version: str, device: str) -> bool:
-        return any(entry.applies_to(vllm_version, device) for entry in self._matching(case_id))
+    def may_fail_after_boot(self, case_id: str, vllm_version: str, device: str) -> bool:
+        entries = (entry for entry in self._matching(case_id) if entry.status != "blocked")
+        return any(entry.applies_to(vllm_version, device) for entry in entries)
 
     def triggers(self, case_id: str, requirements: Iterable[str], vllm_version: str, device: str) -> Triggers:
         ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
