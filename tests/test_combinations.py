@@ -77,10 +77,17 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
             ' File "/a/site-packages/vllm/wrapper.py", line 4, in load\n',
             "vllm/cause.py:2 in load",
         ),
+        (
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/survived.py", line 1, in attempt\n'
+            'Thread 0x1 (most recent call first):\n File "/a/site-packages/tqdm/monitor.py", line 2 in run\n\n'
+            'Current thread 0x2 (most recent call first):\n File "/a/site-packages/torch/ops.py", line 3 in call\n'
+            ' File "/a/site-packages/vllm/hung.py", line 4 in wait\n File "/a/site-packages/vllm/b.py", line 5 in run',
+            "vllm/hung.py:4 in wait",
+        ),
         ("It ended without a stack.", ""),
     ],
 )
-def test_a_crash_is_placed_outside_the_plumbing(log, frame):
+def test_a_crash_or_a_hang_is_placed_outside_the_plumbing(log, frame):
     assert innermost_frame(log) == frame
 
 

@@ -148,12 +148,13 @@ def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
     assert stack.inspect_stack().count_error.startswith("ZeroDivisionError")
 
 
-def test_a_fatal_signal_is_shown_by_its_innermost_calls(tmp_path):
+@pytest.mark.parametrize("heading", ["Fatal Python error: Illegal instruction", "Current thread 0x1:"])
+def test_a_fatal_signal_or_a_hang_is_shown_by_its_innermost_calls(tmp_path, heading):
     calls = [f'  File "layer{depth}.py", line 1 in forward' for depth in range(40)]
     log = tmp_path / "engine.log"
-    log.write_text("\n".join(["booted", "Fatal Python error: Illegal instruction", "Current thread 0x1:", *calls]))
+    log.write_text("\n".join(["booted", heading, "Current thread 0x1:", *calls]))
     shown = log_tail(log)
-    assert ("Illegal instruction" in shown, "layer0.py" in shown, "layer39.py" in shown) == (True, True, False)
+    assert (heading in shown, "layer0.py" in shown, "layer39.py" in shown) == (True, True, False)
 
 
 def test_a_long_wait_names_the_running_case(monkeypatch):

@@ -52,6 +52,7 @@ def test_a_hang_times_out_and_leaves_no_process(tmp_path):
     result = suite("run", *words, "--report", report, env=planted("decode-hangs", PLANTED_PID_FILE=str(pids)))
     assert result.returncode == 1
     assert statuses(report) == ["timeout", "pass"]
+    assert "planted_faults" in by_requirement(report)["sampling.frequency-penalty-tokens"]["message"]
     assert [alive(int(pid)) for pid in pids.read_text().split()] == [False, False]
 
 

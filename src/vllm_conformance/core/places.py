@@ -1,4 +1,4 @@
-"""Where in the engine's code a crash took place."""
+"""Where in the engine's code a crash or a hang took place."""
 
 from __future__ import annotations
 
@@ -16,23 +16,31 @@ PLUMBING = re.compile(
     r"|/vllm/(v1/serial_utils|v1/worker/worker_base|_custom_ops|model_executor/custom_op)\.py"
 )
 INTRODUCTION = "The innermost frame outside vLLM's plumbing is"
+_DUMP = re.compile(r"Fatal Python error.*|Current thread 0x.*")
 _PLACES = [re.compile(rf"^{lead} (.+):\d+ in (\S+)\.$", re.MULTILINE) for lead in (INTRODUCTION, "Raised at")]
 
 
 def innermost_frame(log: str) -> str:
     """A worker's own stack comes first in the log, and those that pass the failure on follow it."""
-    before, fatal, dump = log.partition("Fatal Python error")
     if native := NATIVE_FRAME.search(log.partition("Segfault encountered")[2]):
         frames = [native.groups()]
-    elif fatal:
-        frames = FRAME.findall(dump[max(0, dump.find("Current thread")) :])
+    elif dump := dumped_stack(log):
+        frames = FRAME.findall("\n".join(dump))
     else:
         # What was logged as a warning was survived.
-        lines = "\n".join(line for line in before.splitlines() if "WARNING" not in line[:80])
+        lines = "\n".join(line for line in log.splitlines() if "WARNING" not in line[:80])
         chains = sorted(_chains(lines), key=_was_handled)
         frames = [frame for chain in chains for stack in chain for frame in stack[::-1]]
     file, line, function = next((frame for frame in frames if not PLUMBING.search(frame[0])), ("", "", ""))
     return f"{re.split(r'/(?:site|dist)-packages/', file)[-1]}:{line} in {function}" if file else ""
+
+
+def dumped_stack(log: str) -> list[str]:
+    """What Python wrote on a fatal signal or in a hang: a heading, and then the calls from the innermost outward."""
+    if not (start := _DUMP.search(log)):
+        return []
+    dump = log[start.start() :]
+    return [start[0], *dump[max(0, dump.find("Current thread")) :].splitlines()[1:]]
 
 
 def _chains(log: str) -> list[list[Stack]]:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.paths import PACKAGE
+from vllm_conformance.core.places import dumped_stack
 from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork
 from vllm_conformance.process.wire import Beat, Done, Question, Raised, Value, decode, encode
 
@@ -86,13 +87,12 @@ class Peer:
 
 
 def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:
-    """The last lines that match, or the last of all if none does. Of a fatal signal's stack, the innermost calls."""
-    written = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    """The last lines that match, or the last of all if none does. Of a dumped stack, the innermost calls."""
+    text = log.read_text(encoding="utf-8", errors="replace")
+    written = text.splitlines()
     chosen = ([line for line in written if re.search(matching, line)] or written)[-lines:]
-    if fatal := [index for index, line in enumerate(written) if "Fatal Python error" in line]:
-        dump = "\n".join(written[fatal[0] :])
-        its_thread = dump[max(0, dump.find("Current thread")) :].splitlines()[1:]
-        chosen = [written[fatal[0]], *(line for line in its_thread if "<frozen " not in line)][:lines]
+    if dump := dumped_stack(text):
+        chosen = [line for line in dump if "<frozen " not in line][:lines]
     return "\n".join(f"  | {line[:300]}" for line in chosen)
 
 

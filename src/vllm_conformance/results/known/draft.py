@@ -29,7 +29,9 @@ def draft(reports: Sequence[Report]) -> str:
         if reason := _why_left_out(case, signature):
             left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")
         else:
-            groups[backend_of(case["id"]), case["status"], signature, place_in(case["message"])].append(case)
+            # An engine that is merely slow is stopped at another place each time.
+            place = "" if case["status"] == "timeout" else place_in(case["message"])
+            groups[backend_of(case["id"]), case["status"], signature, place].append(case)
 
     blocks = [_entry(*key[1:], groups[key]) for key in sorted(groups)]
     if left_out:
