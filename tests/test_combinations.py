@@ -129,3 +129,17 @@ def test_only_a_deliberate_message_at_boot_is_a_refusal(error, function, refused
     setup = Setup.of([features.DRAFT_MODEL], combined=True)
     spec = EngineSpec(CPU, built_in_models()["llama"], CPU.mode("eager"), "bfloat16", setup)
     assert bool(refusal_in(f"{error}\nRaised at {__file__}:1 in {function}.", spec)) is refused
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "error", "refused"),
+    [
+        ("mxfp4-moe", "float16", "torch.float16 is not supported for quantization method gpt_oss_mxfp4.", True),
+        ("llama", "float16", "torch.float16 is not supported for quantization method fp8.", False),
+        ("gemma2", "float16", "The model type 'gemma2' does not support float16. Reason: instability.", True),
+        ("gemma2", "bfloat16", "The model type 'gemma2' does not support float16. Reason: instability.", False),
+    ],
+)
+def test_vllm_may_refuse_the_dtype_that_a_model_was_given(model, dtype, error, refused):
+    spec = EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype)
+    assert bool(refusal_in(f"ValueError: {error}", spec)) is refused

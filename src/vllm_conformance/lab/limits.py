@@ -22,7 +22,9 @@ NO_KERNEL = re.compile(
     r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
     r"|(?:The quantization method \S+|Quantization scheme) is not supported for the current GPU"
     r"|No [\w ]+ MoE backend supports|GPTQ group activation ordering \S+ is no longer supported"
+    r"|torch\.\w+ is not supported for quantization method \w+"
 )
+NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
 # A model's code turns a setting down with one of these. Any other exception is an accident.
 REFUSAL = re.compile(
     r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n(?:\w+\n)?  .*)*", re.MULTILINE
@@ -111,6 +113,8 @@ def _raised_on_purpose(boot_failure: str) -> str | None:
 def refusal_in(boot_failure: str, spec: EngineSpec) -> Unsupported | None:
     if "quantized" in spec.model.kinds and (refusal := missing_kernel(boot_failure)):
         return refusal
+    if spec.dtype == "float16" and (found := NO_FLOAT16.search(boot_failure)):
+        return Unsupported(f"The installed vLLM refuses the dtype.\n{found[0]}.")
     if spec.model.moves_settings and (found := REFUSAL.search(boot_failure)):
         return Unsupported(f"The installed vLLM refuses a setting of the model.\n{found[0]}")
     refusals = (
