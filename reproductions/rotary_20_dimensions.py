@@ -1,6 +1,6 @@
 """The CPU's rotary op ends in a segmentation fault on 20 rotary dimensions, as StableLM 3B has. 32 are fine.
 
-Needs only vLLM, on an x86 CPU without AVX-512. The process dies when the fault shows.
+Needs only vLLM, on an x86 CPU with AVX512-BF16 or without AVX-512. The process dies when the fault shows.
 """
 
 import os

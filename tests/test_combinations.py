@@ -84,6 +84,11 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
             ' File "/a/site-packages/vllm/hung.py", line 4 in wait\n File "/a/site-packages/vllm/b.py", line 5 in run',
             "vllm/hung.py:4 in wait",
         ),
+        (
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/conv.py", line 1, in forward\n'
+            ' File "/a/site-packages/vllm/parameter.py", line 2, in __torch_function__\nRuntimeError: not transposed',
+            "vllm/conv.py:1 in forward",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

@@ -15,6 +15,8 @@ PLUMBING = re.compile(
     r"|/vllm/(v1/executor|v1/engine|entrypoints|compilation|tracing|utils|distributed/device_communicators)/"
     r"|/vllm/(v1/serial_utils|v1/worker/worker_base|_custom_ops|model_executor/custom_op)\.py"
 )
+# A tensor's class only passes an operator's call on.
+PASSES_ON = ("__torch_function__", "__torch_dispatch__")
 INTRODUCTION = "The innermost frame outside vLLM's plumbing is"
 _DUMP = re.compile(r"Fatal Python error.*|Current thread 0x.*")
 _PLACES = [re.compile(rf"^{lead} (.+):\d+ in (\S+)\.$", re.MULTILINE) for lead in (INTRODUCTION, "Raised at")]
@@ -31,7 +33,8 @@ def innermost_frame(log: str) -> str:
         lines = "\n".join(line for line in log.splitlines() if "WARNING" not in line[:80])
         chains = sorted(_chains(lines), key=_was_handled)
         frames = [frame for chain in chains for stack in chain for frame in stack[::-1]]
-    file, line, function = next((frame for frame in frames if not PLUMBING.search(frame[0])), ("", "", ""))
+    own = (frame for frame in frames if not PLUMBING.search(frame[0]) and frame[2] not in PASSES_ON)
+    file, line, function = next(own, ("", "", ""))
     return f"{re.split(r'/(?:site|dist)-packages/', file)[-1]}:{line} in {function}" if file else ""
 
 
