@@ -1,6 +1,9 @@
 """A report that was made under a stand-in says so, and the stand-ins keep to loopback."""
 
+import os
 import runpy
+import subprocess
+import sys
 
 import pytest
 from report_builders import LLAMA, case, environment, write_report
@@ -8,6 +11,7 @@ from running import ROOT
 
 from vllm_conformance import cli
 from vllm_conformance.backends import known_backends
+from vllm_conformance.core.cpu import cpu_flags
 from vllm_conformance.engine.child import stack
 
 STAND_IN = runpy.run_path(str(ROOT / "tests" / "rehearsal" / "stand_in.py"))
@@ -59,3 +63,16 @@ def test_the_guard_refuses_any_host_but_loopback(event, arguments):
     STAND_IN["refuse_other_hosts"](event, arguments("127.0.0.1"))
     with pytest.raises(PermissionError, match=r"elsewhere\.invalid"):
         STAND_IN["refuse_other_hosts"](event, arguments("elsewhere.invalid"))
+
+
+@pytest.mark.skipif("avx512f" not in cpu_flags(), reason="the host has no instructions to hide")
+def test_a_masked_cpu_reaches_the_suite_under_pytest(tmp_path):
+    (tmp_path / "test_flags.py").write_text(
+        "from vllm_conformance.backends.cpu import CPU\n"
+        "from vllm_conformance.core.cpu import cpu_flags\n"
+        "def test_flags():\n"
+        "    assert {flag for flag in cpu_flags() if 'avx' in flag} == {'avx', 'avx2'}\n"
+        "    assert 'fp8-kv-cache' in CPU.limits.lacks\n"
+    )
+    masked = {"PYTHONPATH": str(ROOT / "tests" / "rehearsal" / "masked_cpu"), "VC_INSTRUCTIONS": "avx2"}
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, env=os.environ | masked, check=True)

@@ -24,7 +24,12 @@ def mask_torch(module):
     module.get_capabilities = lambda: {name: not HIDDEN.match(name) and has for name, has in real().items()}
 
 
-@stand_in.after_import("vllm_conformance.core.cpu")
-def mask_suite(module):
-    real = module.cpu_flags
-    module.cpu_flags = lambda: frozenset(flag for flag in real() if not HIDDEN.match(flag))
+def read_masked(path, *arguments, read=Path.read_text, **options):
+    text = read(path, *arguments, **options)
+    if path != Path("/proc/cpuinfo"):
+        return text
+    return re.sub(r"\S+", lambda word: "" if HIDDEN.match(word[0]) else word[0], text)
+
+
+# pytest loads the suite's modules itself, past any hook on their import.
+Path.read_text = read_masked
