@@ -37,7 +37,7 @@ FIELDS = {
     "repetition-penalty": lambda free, beside, eos: ({}, {"repetition_penalty": 0.6}),
     "presence-penalty": lambda free, beside, eos: ({}, {"presence_penalty": -2.0}),
     "frequency-penalty": lambda free, beside, eos: ({}, {"frequency_penalty": -2.0}),
-    "logit-bias": lambda free, beside, eos: ({}, {"logit_bias": ((free[0], -10.0), (free[0] // 2 + 1, 4.0))}),
+    "logit-bias": lambda free, beside, eos: ({}, {"logit_bias": ((free[0] // 2 + 1, 4.0), (free[0], -10.0))}),
     "allowed-token-ids": lambda free, beside, eos: (
         {},
         {"allowed_token_ids": tuple({3, 4, 5, 6, 7} - {free[0]})},

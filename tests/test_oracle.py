@@ -73,6 +73,11 @@ def test_restrictions_ban_exactly_their_tokens():
     assert [np.flatnonzero(row).tolist() for row in banned] == [[0, 1, 2], [0, 4], [0]]
 
 
+def test_a_token_with_two_biases_gets_the_one_that_the_engine_is_sent():
+    request = Request((0,), 1, logit_bias=((2, -10.0), (2, 4.0)))
+    assert process(np.zeros((1, 3)), request, (2,), ()).tolist() == [[0, 0, 4]]
+
+
 def support(logits, request):
     odds = {token: math.exp(logit / request.temperature) for token, logit in enumerate(logits)}
     ranked = [

@@ -44,7 +44,8 @@ def _restrict(logits: Floats, request: Request, output: Sequence[int], eos: Sequ
         allowed = list(request.allowed_token_ids)
         result[:] = -np.inf
         result[:, allowed] = logits[:, allowed]
-    for token, bias in request.logit_bias:
+    # vLLM is sent a mapping, so of two biases for one token the last counts.
+    for token, bias in dict(request.logit_bias).items():
         result[:, token] += bias
     result[: request.min_tokens, [*eos, *request.stop_token_ids]] = -np.inf
     for *lead, last in request.bad_words:
