@@ -4,6 +4,7 @@ import copy
 import functools
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from vllm_conformance.core.traffic import LOGPROBS
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.assertions import POSITION_LIMIT, excess
 from vllm_conformance.oracle.audit import Errors, rms
+from vllm_conformance.reference.protocol import DISTURBING_SEED
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -24,6 +26,7 @@ from vllm_conformance.models.child import (  # noqa: E402
 )
 from vllm_conformance.reference.child import rounding  # noqa: E402
 from vllm_conformance.reference.child.routing import Routing  # noqa: E402
+from vllm_conformance.reference.child.service import ReferenceService  # noqa: E402
 
 RECIPES = {name: model.recipe for name, model in built_in_models().items() if not (model.kinds or model.moves_settings)}
 PROMPT = tuple(np.random.default_rng(0).integers(3, 511, 256).tolist())
@@ -153,3 +156,12 @@ def test_whisper_hears_its_audio():
     with torch.no_grad():
         other_audio = logits_of(model_of("whisper"), torch.tensor([PROMPT]), [PROMPT[1:]])[0].log_softmax(-1)
     assert beyond_bound("whisper", other_audio)
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if "speculation" not in built_in_models()[name].lacks])
+def test_the_draft_model_has_other_weights(name):
+    service = ReferenceService(mock.Mock())
+    service._exact = model_of(name)
+    plain = logprobs(model_of(name))
+    with torch.no_grad(), service._merged([model_of(name)], DISTURBING_SEED):
+        assert (logprobs(model_of(name)).argmax(-1) != plain.argmax(-1)).any()

@@ -44,7 +44,7 @@ def randomise(
 ) -> None:
     embedding = _embedding(model)
     head: Any = getattr(model.get_output_embeddings(), "weight", None)
-    transposed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Conv1D"}
+    transposed = {id(module.weight) for module in model.modules() if _is_transposed(module)}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, CONVOLUTIONS)}
     transposed |= {
         id(weight)
@@ -184,6 +184,15 @@ def _route_by_token(model: Any, by_token: dict[str, Any], neutral: dict[str, Any
         weight[torch.arange(experts), noise(seed, name, (experts,)).argsort()] = 2.0
 
 
+def _is_transposed(layer: Any) -> bool:
+    """GPT-2's linear layers hold their weights with the inputs first."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def as_laid_out(matrix: Any, layer: Any) -> Any:
+    return matrix.T if _is_transposed(layer) else matrix
+
+
 def adapter_factors(model: Any, seed: int, rank: int, with_head: bool = False) -> dict[str, tuple[Any, Any]]:
     """LoRA's A and B for each linear layer of the language model's blocks, routers apart, by module name."""
     width, decoder = routing_width(model), model.get_decoder()
@@ -191,11 +200,13 @@ def adapter_factors(model: Any, seed: int, rank: int, with_head: bool = False) -
     wanted |= {model.get_output_embeddings()} if with_head else set()
     factors = {}
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and module in wanted and not ROUTER.search(f"{name}.weight"):
+        is_linear = isinstance(module, torch.nn.Linear) or _is_transposed(module)
+        if is_linear and module in wanted and not ROUTER.search(f"{name}.weight"):
+            outputs, inputs = as_laid_out(module.weight, module).shape
             # In proportion to the weight, so that real checkpoints are moved as far as tiny ones.
             size = float(module.weight.detach().std()) / 8 / rank**0.5
-            a = noise(seed, f"{name} A", (rank, module.in_features)) / module.in_features**0.5
-            b = noise(seed, f"{name} B", (module.out_features, rank)) * size * module.in_features**0.5
+            a = noise(seed, f"{name} A", (rank, inputs)) / inputs**0.5
+            b = noise(seed, f"{name} B", (outputs, rank)) * size * inputs**0.5
             if WRITES_RESIDUAL.search(name):
                 b[:width] = 0
             factors[name] = (a.bfloat16().float(), b.bfloat16().float())

@@ -223,7 +223,8 @@ class ReferenceService(Service):
             factors = weights.adapter_factors(self._exact, adapter_seed, checkpoints.ADAPTER_RANK, with_head)
         originals = []
         for name, (a, b) in factors.items():
-            merged = self._exact.get_submodule(name).weight + checkpoints.ADAPTER_SCALING * b @ a
+            layer = self._exact.get_submodule(name)
+            merged = layer.weight + weights.as_laid_out(checkpoints.ADAPTER_SCALING * b @ a, layer)
             for weight in (model.get_submodule(name).weight for model in models):
                 originals.append((weight, weight.data))
                 weight.data = merged.to(weight.dtype)
