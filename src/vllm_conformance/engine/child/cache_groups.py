@@ -26,6 +26,6 @@ def cache_groups(cache: Any, config: Any) -> CacheGroups:
         else:
             most = group.max_allocated_blocks_per_request(config)
         # vLLM reckons with a whole step's encoder inputs, and a request holds only its own.
-        encoded = "CrossAttention" in kinds and getattr(config.model_config.hf_config, "max_source_positions", 0)
+        encoded = getattr(config.model_config.hf_config, "max_source_positions", 0) if "CrossAttention" in kinds else 0
         fixed, reserved = fixed + (-(-encoded // block_size) or most), reserved + most
     return CacheGroups(tuple(growing), fixed, reserved)
