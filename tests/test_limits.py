@@ -41,6 +41,7 @@ def test_a_mode_that_the_stack_cannot_offer_is_unsupported_by_its_need():
         ("cuda", "float32", ["lora"], [], "lora in float32"),
         ("rocm", "float32", [], ["mla"], "mla models in float32"),
         ("xpu", "float32", [], ["gated-delta"], "gated-delta models in float32"),
+        ("cpu", "bfloat16", ["fp8-kv-cache"], ["unaligned-heads"], "lacks fp8-kv-cache"),
         ("hpu", "bfloat16", [], ["encoder-decoder"], "encoder-decoder models"),
         ("hpu", "bfloat16", ["prefix-caching"], ["alibi"], "prefix-caching for alibi models"),
     ],

@@ -56,6 +56,14 @@ def test_a_kind_that_the_suite_cannot_judge_gets_one_sentence(tmp_path, model_ty
         describing.describe(tmp_path, config, model)
 
 
+@pytest.mark.parametrize(("head_size", "unaligned"), [(64, False), (80, True), (96, False), (112, True)])
+def test_a_head_size_that_32_does_not_divide_is_a_trait(tmp_path, head_size, unaligned):
+    describing = pytest.importorskip("vllm_conformance.models.child.describing")
+    model = checkpoint(tmp_path, model_type="llama", architectures=["LlamaForCausalLM"], head_dim=head_size)
+    config = describing.transformers.AutoConfig.from_pretrained(tmp_path)
+    assert ("unaligned-heads" in describing.describe(tmp_path, config, model).traits) is unaligned
+
+
 @pytest.mark.parametrize("size", [1, 128])
 @pytest.mark.parametrize(
     ("spoil", "message"),

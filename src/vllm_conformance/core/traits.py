@@ -3,6 +3,16 @@
 from typing import Literal, get_args
 
 Trait = Literal[
-    "encoder-decoder", "moe", "mla", "sparse", "recurrent", "gated-delta", "alibi", "quantized", "vision", "pooling"
+    "encoder-decoder",
+    "moe",
+    "mla",
+    "sparse",
+    "recurrent",
+    "gated-delta",
+    "alibi",
+    "unaligned-heads",
+    "quantized",
+    "vision",
+    "pooling",
 ]
 TRAITS: tuple[Trait, ...] = get_args(Trait)

@@ -27,6 +27,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
     layer_types = tuple(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     heads = getattr(config, "num_attention_heads", None)
     latent = getattr(config, "kv_lora_rank", None)
+    head_size = None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads
     traits: dict[Trait, object] = {
         "encoder-decoder": whole.is_encoder_decoder,
         "moe": any(getattr(config, name, 0) for name in shrinking.EXPERT_COUNTS),
@@ -35,6 +36,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
         "recurrent": any("mamba" in kind or "linear" in kind for kind in layer_types) or not heads,
         "gated-delta": getattr(config, "linear_num_value_heads", None),
         "alibi": _has_alibi(config),
+        "unaligned-heads": head_size and head_size % 32,
         **dict.fromkeys(model.kinds, True),
     }
     stops = [getattr(config, "eos_token_id", None)]
@@ -43,7 +45,6 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
     eos = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
     scheme = getattr(whole, "quantization_config", None) or {}
     rope = getattr(config, "rope_parameters", None) or {}
-    head_size = None if latent or not heads else config.to_dict().get("head_dim") or config.hidden_size // heads
     kv_heads = config.to_dict().get("num_key_value_heads") or heads or 0
     cached = latent + config.qk_rope_head_dim if latent else 2 * kv_heads * head_size if head_size else 0
     return Checkpoint(
