@@ -41,7 +41,6 @@ def test_a_mode_that_the_stack_cannot_offer_is_unsupported_by_its_need():
         ("cuda", "float32", ["lora"], [], "lora in float32"),
         ("rocm", "float32", [], ["mla"], "mla models in float32"),
         ("xpu", "float32", [], ["gated-delta"], "gated-delta models in float32"),
-        ("cpu", "bfloat16", ["fp8-kv-cache"], ["unaligned-heads"], "lacks fp8-kv-cache"),
         ("hpu", "bfloat16", [], ["encoder-decoder"], "encoder-decoder models"),
         ("hpu", "bfloat16", ["prefix-caching"], ["alibi"], "prefix-caching for alibi models"),
     ],
@@ -53,6 +52,17 @@ def test_a_gap_takes_only_the_cases_that_have_all_that_it_names(backend, dtype, 
     limits.require_capable(spec, [], lambda: ["moe"])
     if dtype == "float32":
         limits.require_capable(replace(spec, dtype="bfloat16"), needs, lambda: traits)
+
+
+def test_a_cpu_that_has_an_fp8_cache_lacks_it_only_for_unaligned_heads():
+    spec = spec_of("cpu", "eager")
+    # A host without AVX-512 lacks the cache for every model, which would hide the gap.
+    spec = replace(spec, backend=replace(spec.backend, limits=replace(spec.backend.limits, lacks={})))
+    with pytest.raises(Unsupported, match="lacks fp8-kv-cache for unaligned-heads models"):
+        limits.require_capable(spec, ["fp8-kv-cache"], lambda: ["unaligned-heads"])
+    limits.require_capable(spec, ["fp8-kv-cache"], lambda: ["moe"])
+    limits.require_capable(spec, [], lambda: ["unaligned-heads"])
+    limits.require_capable(spec, [], lambda: ["moe"])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,11 @@ CPU = Backend(
         },
         gaps=(
             Gap("vLLM's CPU platform has no kernel for it", trait="sparse"),
-            Gap("vLLM's CPU kernel needs a head size that 32 divides", "unaligned-heads", capability="fp8-kv-cache"),
+            Gap(
+                "vLLM's CPU kernel needs a head size that 32 divides",
+                trait="unaligned-heads",
+                capability="fp8-kv-cache",
+            ),
             *(
                 Gap("vLLM's CPU kernel for it takes only bfloat16", trait="gated-delta", dtype=dtype)
                 for dtype in ("float16", "float32")
