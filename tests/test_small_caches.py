@@ -53,6 +53,22 @@ def test_a_scheduler_that_is_out_of_reach_counts_as_one_group():
     )
 
 
+@pytest.mark.parametrize(
+    ("block_size", "positions", "chosen", "length"),
+    [
+        (384, 1024, {}, None),
+        (640, 1024, {}, 768),
+        (640, None, {}, 768),
+        (640, 700, {}, 700),
+        (640, 1024, {"max_model_len": 640}, None),
+    ],
+)
+def test_a_state_cache_gets_room_beyond_a_block_unless_the_length_was_chosen(block_size, positions, chosen, length):
+    engine = plain(block_size, None)
+    engine.reference, engine.chosen = SimpleNamespace(checkpoint=SimpleNamespace(max_length=positions)), chosen
+    assert features.state_cache("align").engine_args(engine).get("max_model_len") == length
+
+
 def group_with_a_spec(kind, block_size, most):
     members = {"block_size": block_size, "page_size_bytes": 10, "max_memory_usage_bytes": lambda *_: 10 * most}
     return SimpleNamespace(kv_cache_spec=type(f"{kind}Spec", (), members)())

@@ -108,7 +108,9 @@ class Engine:
     def length(self) -> int:
         """The longest sequence to send: the engine's limit, unless that is an endpoint's own and beyond the profile."""
         limit = self.facts.max_length - self.backend.limits.prompt_padding + 1
-        return limit if "max_model_len" in self.chosen else min(limit, self._spec.length)
+        # A set-up may ask for more than the cell's length.
+        meant: int = max(self._spec.length, self.facts.asked["max_model_len"])
+        return limit if "max_model_len" in self.chosen else min(limit, meant)
 
     @property
     def server(self) -> Server:

@@ -127,10 +127,21 @@ def _drafting_head(method: DraftingMethod) -> Feature:
 EAGLE, EAGLE3, MTP = _drafting_head("eagle"), _drafting_head("eagle3"), _drafting_head("mtp")
 
 
+def _room_beyond_a_block(plain: PlainEngine) -> Arguments:
+    """vLLM makes a block as large as a recurrent state, and one in float32 can take the whole usual length."""
+    wanted = plain.facts.block_size + SHORTEST_EDGE
+    length = min(wanted, plain.reference.checkpoint.max_length or wanted)
+    return {"max_model_len": length} if length > plain.facts.max_length and "max_model_len" not in plain.chosen else {}
+
+
 def state_cache(mode: str) -> Feature:
     """A way to keep recurrent state for the prefix cache. Not every release or model has each."""
-    arguments = {"mamba_cache_mode": mode, "enable_prefix_caching": True}
-    return Feature(f"states-{mode}", arguments, took_effect=lambda facts: facts.state_cache_mode == mode, optional=True)
+    return Feature(
+        f"states-{mode}",
+        lambda plain: {"mamba_cache_mode": mode, "enable_prefix_caching": True, **_room_beyond_a_block(plain)},
+        took_effect=lambda facts: facts.state_cache_mode == mode,
+        optional=True,
+    )
 
 
 def _scarce_cache(plain: PlainEngine) -> Arguments:
