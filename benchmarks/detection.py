@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "planted"
 
 from logprobs_close import LogprobsClose
 from planted_faults import FAULTS
-from trials import bench, trial
+from trials import bench, steers, trial
 
 # A plant that does not fit the function that it wraps ends the engine too, and that is no catch.
 MISFIT = re.compile(r"<locals>\.\w+\(\) (takes|got|missing)")
@@ -44,9 +44,10 @@ def measure(faults, trials):
     """For each fault, its trial and that of its control."""
     cells = defaultdict(list)
     for fault in faults:
-        cells[fault.model, fault.mode, fault.control].append(fault)
+        # A control must run as its fault does, with or without the known failures.
+        cells[fault.model, fault.mode, fault.control, steers(fault.caught_by[0])].append(fault)
     results = {}
-    for (model, mode, control), alike in cells.items():
+    for (model, mode, control, _), alike in cells.items():
         clean = trials.run(control, model, mode, sorted({each for fault in alike for each in fault.caught_by}))
         results |= {fault.name: (trials.run(fault.name, model, mode, fault.caught_by), clean) for fault in alike}
     return [(fault, *results[fault.name]) for fault in faults]

@@ -44,6 +44,11 @@ def endpoint():
     return _servers.enter_context(served())
 
 
+def steers(requirement):
+    """A combination steers round the faults that are known, and would otherwise stop at one of those."""
+    return requirement.startswith("combination.")
+
+
 def trial(planted, model, mode, requirements, plugins=(), options=()):
     """Each requirement's line of the report, at bf16. An empty `planted` leaves vLLM clean."""
     arguments = ["run", "--backend=cpu", f"--model={model}", "--dtype=bfloat16", *options]
@@ -65,8 +70,7 @@ def trial(planted, model, mode, requirements, plugins=(), options=()):
             CPU.limits.lacks.pop("fp8-kv-cache", None)
         if planted.startswith("sleep-"):
             CPU.limits.lacks.pop("sleep")
-        # A combination steers round the faults that are known, and would otherwise stop at one of those.
-        arguments += [] if requirements[0].startswith("combination.") else ["--no-shipped-failures"]
+        arguments += [] if steers(requirements[0]) else ["--no-shipped-failures"]
         status = cli.main([*arguments, f"--report={report}"])
         if status >= cli.COULD_NOT_ASK:
             raise RuntimeError(f"The suite could not be asked: {arguments}\n{printed.getvalue()}")
