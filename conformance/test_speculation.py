@@ -65,8 +65,15 @@ def test_greedy(engine, reference, workloads, sample):
     speculate(engine, reference, workloads, sample, [{}])
 
 
+def reward_accepted_drafts(engine, reference, workloads, sample):
+    """A draft model knows of no penalty, so its drafts are accepted mostly while an output is still short."""
+    count = sample.size(96 * workloads.scale, again=24)
+    run = engine.generate([workloads.request(3, 8, presence_penalty=-2.0) for _ in range(count)])
+    assert_served_right(reference.audit(run))
+
+
 @requirement("penalties", variants=METHODS, setup=METHODS)
-def test_penalties(engine, reference, workloads, sample):
+def test_penalties(engine, reference, workloads, sample, variant):
     """Penalties MUST count the drafts accepted earlier in the same step, and no rejected one."""
     rows = [
         {"frequency_penalty": -0.3},
@@ -80,6 +87,8 @@ def test_penalties(engine, reference, workloads, sample):
         # Few tokens take turns, so n-grams recur, and each accepted draft decides the next choice.
         rows.append({"allowed_token_ids": workloads.tokens(3), "frequency_penalty": 2.0})
     speculate(engine, reference, workloads, sample, rows, [Mistake.NO_PROCESSING])
+    if variant == "draft":
+        reward_accepted_drafts(engine, reference, workloads, sample)
 
 
 @requirement("sampled", variants=METHODS, setup=METHODS)
