@@ -46,13 +46,16 @@ def main():
     parser.add_argument("--check", action="append")
     options = parser.parse_args()
     alarms = 0
-    print("| model | cases | false alarms |", " | ".join(f"worst {score}" for score in SCORES), "|")
-    print("|---" * (3 + len(SCORES)) + "|")
+    print("| model | cases | unsupported | false alarms |", " | ".join(f"worst {score}" for score in SCORES), "|")
+    print("|---" * (4 + len(SCORES)) + "|")
     with Host.shared(base_environment(1)):
         for model in options.model or MODELS:
-            worst, total, failed = defaultdict(float), 0, 0
+            worst, total, unsupported, failed = defaultdict(float), 0, 0, 0
             for seed in range(options.seeds[0], options.seeds[1] + 1):
                 for case in cases_of(model, seed, options.check or CHECKS):
+                    if case["status"] == "unsupported":
+                        unsupported += 1
+                        continue
                     total += 1
                     for score in SCORES:
                         worst[score] = max(worst[score], case["measurements"].get(score) or 0)
@@ -61,7 +64,7 @@ def main():
                         print(f"{case['reproduce']}\n{case['message']}", file=sys.stderr)
                 print(f"{model}, seed {seed}: {failed} of {total} so far", file=sys.stderr)
             print(
-                f"| `{model}` | {total} | {failed} |",
+                f"| `{model}` | {total} | {unsupported} | {failed} |",
                 " | ".join(f"{worst[score]:.2f}" for score in SCORES),
                 "|",
                 flush=True,
