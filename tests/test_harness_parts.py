@@ -1,6 +1,8 @@
 """Parts of the harness that a CPU run does not reach."""
 
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,10 +18,12 @@ from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
 from vllm_conformance.engine.facts import Stack
 from vllm_conformance.lab.lab import Lab
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.lab.spec import SIBLING, EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.proofs import assert_mode_ran
+from vllm_conformance.planning.deployments import HAND_OVER
+from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.process import progress
 from vllm_conformance.process.supervision import log_tail
 
@@ -31,11 +35,12 @@ class WouldWait(Exception):
     pass
 
 
-def claim(count, environment, backend=ROCM):
-    def refuse_to_wait():
-        raise WouldWait
+def refuse_to_wait():
+    raise WouldWait
 
-    return devices.claim(backend, ["0", "1", "2"], count, environment, refuse_to_wait)
+
+def claim(count, environment, backend=ROCM, sharers=1):
+    return devices.claim(backend, ["0", "1", "2"], count, environment, refuse_to_wait, sharers)
 
 
 @pytest.fixture
@@ -50,6 +55,55 @@ def test_engines_get_devices_of_their_own_and_wait_for_them(own_locks):
             pass
     with claim(1, {"CUDA_VISIBLE_DEVICES": "5, 7"}) as among_the_callers:
         assert among_the_callers == {"HIP_VISIBLE_DEVICES": "5", "CUDA_VISIBLE_DEVICES": "5"}
+
+
+def test_sharers_spread_over_the_devices_and_then_wait(own_locks):
+    with ExitStack() as engines:
+        given = [engines.enter_context(claim(1, {}, sharers=2))["HIP_VISIBLE_DEVICES"] for _ in range(6)]
+        assert given == ["0", "1", "2", "0", "1", "2"]
+        with pytest.raises(WouldWait), claim(1, {}, sharers=2):
+            pass
+
+
+def test_ranks_never_share_a_device_with_each_other(own_locks):
+    with claim(2, {}, sharers=2), claim(2, {}, sharers=2) as second:
+        assert second["HIP_VISIBLE_DEVICES"] == "2,0"
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 4), (4, 1)])
+def test_an_engine_that_does_not_share_has_its_device_alone(own_locks, first, second):
+    one_device = {"HIP_VISIBLE_DEVICES": "0"}
+    with claim(1, one_device, sharers=first), pytest.raises(WouldWait), claim(1, one_device, sharers=second):
+        pass
+    with claim(1, one_device, sharers=second) as afterwards:
+        assert afterwards == {}
+
+
+def test_one_engine_at_a_time_holds_a_device_while_it_waits_for_another(own_locks):
+    first = EngineSpec(ROCM, built_in_models()["llama"], ROCM.mode("eager"), "bfloat16", Setup.of([HAND_OVER]))
+    second = replace(first, setup=replace(first.setup, name=f"{first.setup.name}{SIBLING}second"))
+    assert [spec.boots_a_second_engine(1) for spec in (first, second, replace(first, setup=PLAIN))] == [
+        True,
+        False,
+        False,
+    ]
+    turn = partial(devices.turn_to_hold_and_wait, ROCM, refuse_to_wait)
+    with turn(), claim(3, {}), pytest.raises(WouldWait), turn():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("setup", "arguments", "is_alone"),
+    [
+        (PLAIN, {"kv_cache_memory_bytes": 1}, False),
+        (Setup("server", served=True), {"kv_cache_memory_bytes": 1}, False),
+        (Setup("timed", served=True, cold=True), {"kv_cache_memory_bytes": 1}, True),
+        (PLAIN, {"gpu_memory_utilization": 0.1}, True),
+    ],
+)
+def test_timed_engines_and_those_that_size_their_cache_do_not_share(setup, arguments, is_alone):
+    spec = EngineSpec(ROCM, built_in_models()["llama"], ROCM.mode("eager"), "bfloat16", setup)
+    assert spec.needs_whole_device(arguments) == is_alone
 
 
 def test_a_device_that_cannot_be_chosen_is_not_shared_but_the_cpu_is(own_locks):

@@ -56,6 +56,12 @@ RUN_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "MINUTES",
         "help": "run the likeliest failures first, stop on time, and say what was left out",
     },
+    "jobs-per-device": {
+        "type": int,
+        "default": 1,
+        "metavar": "N",
+        "help": "engines that may share an accelerator (default 1)",
+    },
     "boot-timeout": {
         "type": float,
         "default": 1800.0,

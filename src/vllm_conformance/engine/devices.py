@@ -1,25 +1,36 @@
-"""Gives each engine devices of its own, whichever workers and runs share the machine."""
+"""Hands out the devices, whichever workers and runs share the machine."""
 
 from __future__ import annotations
 
+import fcntl
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
-
-import filelock
+from typing import BinaryIO
 
 from vllm_conformance.backends import Backend
+
+MOST_SHARERS = 64
 
 
 @contextmanager
 def claim(
-    backend: Backend, present: Sequence[str], count: int, environment: Mapping[str, str], waiting: Callable[[], None]
+    backend: Backend,
+    present: Sequence[str],
+    count: int,
+    environment: Mapping[str, str],
+    waiting: Callable[[], None],
+    sharers: int = 1,
 ) -> Iterator[dict[str, str]]:
-    """Wait for `count` free devices, and give the variable that confines a process to them."""
-    if backend.device_type == "cpu" and not backend.device_env:
+    """Wait for `count` devices with room, and give the variable that confines a process to them.
+
+    A device has room for `sharers` engines. One that shares with nobody waits until it is empty.
+    """
+    if _is_host(backend):
         yield {}
         return
     variables = [backend.device_env, *backend.device_env_aliases] if backend.device_env else []
@@ -29,8 +40,15 @@ def claim(
     count = min(count, len(visible))
     while True:
         with ExitStack() as locks:
-            free = (device for device in visible if _lock(locks, f"{backend.name}-{device}"))
-            held = [device for _, device in zip(range(count), free, strict=False)]
+            held: list[str] = []
+            # Every device gets an engine before any gets another.
+            for place, device in product(range(sharers), visible):
+                if (
+                    len(held) < count
+                    and device not in held
+                    and _take(locks, f"{backend.name}-{device}", place, sharers)
+                ):
+                    held.append(device)
             if len(held) == count:
                 yield dict.fromkeys(variables, ",".join(held)) if count < len(visible) else {}
                 return
@@ -38,11 +56,38 @@ def claim(
         time.sleep(1)
 
 
-def _lock(locks: ExitStack, name: str) -> bool:
-    path = Path(tempfile.gettempdir(), f"vllm-conformance-device-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
-    try:
-        # Other users of the machine must be able to take it too.
-        locks.enter_context(filelock.FileLock(path, timeout=0, mode=0o666))
-    except filelock.Timeout:
-        return False
+@contextmanager
+def turn_to_hold_and_wait(backend: Backend, waiting: Callable[[], None]) -> Iterator[None]:
+    """Two engines that each hold a device, and each want a second engine beside them, would wait for ever."""
+    with ExitStack() as locks:
+        while not (_is_host(backend) or _take(locks, f"{backend.name}-second-engine", 0, 1)):
+            waiting()
+            time.sleep(1)
+        yield
+
+
+def _is_host(backend: Backend) -> bool:
+    return backend.device_type == "cpu" and not backend.device_env
+
+
+def _take(locks: ExitStack, device: str, place: int, sharers: int) -> bool:
+    wanted = (
+        {device: fcntl.LOCK_EX} if sharers == 1 else {device: fcntl.LOCK_SH, f"{device}-place{place}": fcntl.LOCK_EX}
+    )
+    with ExitStack() as taken:
+        for name, kind in wanted.items():
+            try:
+                fcntl.flock(taken.enter_context(_lock_file(name)), kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        locks.push(taken.pop_all())
     return True
+
+
+def _lock_file(name: str) -> BinaryIO:
+    path = Path(tempfile.gettempdir(), f"vllm-conformance-device-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
+    # Other users of the machine must be able to take it too, and may not ask to create a file that is not theirs.
+    with suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o666)
+    return path.open("rb")

@@ -56,6 +56,7 @@ class Settings:
     trust_remote_code: bool = False
     empty_caches: bool = False
     workers: int = 1
+    jobs_per_device: int = 1
 
 
 class Lab:
@@ -189,8 +190,11 @@ class Lab:
                     self._host.probe_toolchain(cache, self.settings.boot_timeout, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = devices_for(arguments)
+                if spec.boots_a_second_engine(ranks):
+                    resources.enter_context(devices.turn_to_hold_and_wait(backend, waiting))
+                sharers = 1 if spec.needs_whole_device(arguments) else self.settings.jobs_per_device
                 environment |= resources.enter_context(
-                    devices.claim(backend, stack.devices, ranks, environment, waiting)
+                    devices.claim(backend, stack.devices, ranks, environment, waiting, sharers)
                 )
             log = own / "engine.log"
             driver: Driver

@@ -147,6 +147,13 @@ class EngineSpec:
             return without(binding, dict.fromkeys(COMPILER_ARGUMENTS))
         return binding
 
+    def needs_whole_device(self, arguments: Mapping[str, Any]) -> bool:
+        """A neighbour would disturb a timed server, and the free memory by which vLLM sizes a cache."""
+        return (self.setup.served and self.setup.cold) or "kv_cache_memory_bytes" not in arguments
+
+    def boots_a_second_engine(self, ranks: int) -> bool:
+        return self.setup.devices > ranks and SIBLING not in self.setup.name
+
     def forked_ranks(self, arguments: Mapping[str, Any]) -> int:
         """Only in the default mode: the baseline tests vLLM's own way, and others set what an import reads."""
         ranks, is_spared = devices_for(arguments), self.mode.name == self.backend.default_mode != self.backend.baseline

@@ -21,6 +21,7 @@ from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.core.tables import without
+from vllm_conformance.engine.devices import MOST_SHARERS
 from vllm_conformance.engine.environment import reportable, switches_in
 from vllm_conformance.engine.facts import GivenArguments
 from vllm_conformance.lab.endpoint import EndpointLab
@@ -60,6 +61,8 @@ class Context:
         for name in ("boot-timeout", "step-timeout"):
             if not self.options[name] > 0:
                 raise UsageError(f"{name} must be more than 0 seconds")
+        if not 1 <= self.options["jobs-per-device"] <= MOST_SHARERS:
+            raise UsageError(f"jobs-per-device must be from 1 to {MOST_SHARERS}")
         if self.options["explore"] < 0:
             raise UsageError("explore must be 0 or more")
         if self.options["explore"] and not importlib.util.find_spec("hypothesis"):
@@ -122,6 +125,7 @@ class Context:
             seed=self.selection.seed,
             boot_timeout=self.options["boot-timeout"],
             step_timeout=self.options["step-timeout"],
+            jobs_per_device=self.options["jobs-per-device"],
             trust_remote_code=self.options["trust-remote-code"]
             or self.selection.arguments.get("trust_remote_code") is True,
             empty_caches=self.selection.profile == "release",
