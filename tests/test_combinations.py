@@ -89,6 +89,20 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
             ' File "/a/site-packages/vllm/parameter.py", line 2, in __torch_function__\nRuntimeError: not transposed',
             "vllm/conv.py:1 in forward",
         ),
+        (
+            "(APIServer pid=1) Traceback (most recent call last):\n"
+            '(APIServer pid=1) File "/a/site-packages/vllm/entrypoints/serving.py", line 1, in stream\n'
+            '(APIServer pid=1) File "/a/site-packages/vllm/sampling_params.py", line 2, in refuse\n'
+            "(Worker pid=2) Traceback (most recent call last):\n"
+            '(Worker pid=2) File "/a/site-packages/vllm/v1/executor/loop.py", line 3, in run\n'
+            '(Worker pid=2) File "/a/site-packages/vllm/builtin.py", line 4, in apply\n',
+            "vllm/builtin.py:4 in apply",
+        ),
+        (
+            "(APIServer pid=1) Traceback (most recent call last):\n"
+            '(APIServer pid=1) File "/a/site-packages/vllm/config/model.py", line 1, in verify\n',
+            "vllm/config/model.py:1 in verify",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

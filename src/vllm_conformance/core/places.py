@@ -30,8 +30,10 @@ def innermost_frame(log: str) -> str:
         frames = FRAME.findall("\n".join(dump))
     else:
         # What was logged as a warning was survived.
-        lines = "\n".join(line for line in log.splitlines() if "WARNING" not in line[:80])
-        chains = sorted(_chains(lines), key=_was_handled)
+        lines = [line for line in log.splitlines() if "WARNING" not in line[:80]]
+        # A server's front end also logs a stack for each request that it refuses.
+        of_engine = [line for line in lines if "(APIServer" not in line[:20]]
+        chains = sorted(_chains("\n".join(of_engine)) or _chains("\n".join(lines)), key=_was_handled)
         frames = [frame for chain in chains for stack in chain for frame in stack[::-1]]
     own = (frame for frame in frames if not PLUMBING.search(frame[0]) and frame[2] not in PASSES_ON)
     file, line, function = next(own, ("", "", ""))
