@@ -45,6 +45,15 @@ def test_a_crash_has_its_status_and_log_and_the_run_goes_on(tmp_path):
     assert "Fatal Python error" in (tmp_path / crash["log"]).read_text()
 
 
+def test_cases_that_share_their_requests_share_the_crash(tmp_path):
+    words = [*LLAMA_EAGER, *checks("parity.prompt", "parity.decode"), "--report", tmp_path]
+    suite("run", *words, env=planted("prompt-logprobs-exhaust-memory"))
+    assert statuses(tmp_path) == ["crash", "crash"]
+    assert all("out of memory" in case["message"] for case in cases(tmp_path).values())
+    # The second boot tries the simplest prompts.
+    assert len(records(tmp_path, "cell")) == 2
+
+
 @pytest.mark.long
 def test_a_hang_times_out_and_leaves_no_process(tmp_path):
     pids, report = tmp_path / "pids", tmp_path / "report"

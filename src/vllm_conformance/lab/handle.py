@@ -152,8 +152,9 @@ class Engine:
         try:
             run = self._remembered(workload, lambda: self._serve(workload))
         except (Crash, Timeout):
-            if SIBLING not in self._spec.name:  # Such an engine serves one case, so there is no boot to save.
-                self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
+            # A sibling serves one case, so there is no boot to save.
+            if SIBLING not in self._spec.name and (self._spec.name, SERVES_NOTHING) not in self._lab.remembered:
+                self._lab.remembered[self._spec.name, SERVES_NOTHING] = self._failure_on_simplest_prompts()
             raise
         self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
         self.runs.append(run)
@@ -188,10 +189,18 @@ class Engine:
         return None
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
-        """Share work between the cases of this engine, within this run."""
-        if (self._spec.name, key) not in self._lab.remembered:
-            self._lab.remembered[self._spec.name, key] = work()
-        result: Result = self._lab.remembered[self._spec.name, key]
+        """Share work between the cases of this engine, within this run. If it ended the engine, they share that."""
+        remembered, place = self._lab.remembered, (self._spec.name, key)
+        if place not in remembered:
+            try:
+                remembered[place] = work(), None
+            except (Crash, Timeout) as failure:
+                remembered[place] = None, failure
+                raise
+        result: Result
+        result, ended = remembered[place]
+        if ended:
+            raise type(ended)(f"{ended}\nAn earlier case met that on the same requests, so they were not sent again.")
         return result
 
     def require_enabled(self, feature: Capability) -> None:

@@ -83,7 +83,8 @@ class Peer:
         how = f"exit status {status}"
         if status is not None and status < 0:
             how = signal.strsignal(-status) or f"signal {-status}"
-        return Crash(f"The engine's process died.\nCause: {how}.")
+        hint = " Linux sends that signal when the host runs out of memory." if status == -signal.SIGKILL else ""
+        return Crash(f"The engine's process died.\nCause: {how}.{hint}")
 
 
 def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:

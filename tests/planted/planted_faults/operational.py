@@ -35,6 +35,16 @@ def decode_segfaults():
     on_frequency_penalty(lambda: signal.raise_signal(signal.SIGSEGV))
 
 
+@harness_plant("prompt-logprobs-exhaust-memory")
+def prompt_logprobs_exhaust_memory():
+    """A step with prompt logprobs ends as one does that takes all the host's memory."""
+
+    @after("vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict")
+    def _(result, *args):
+        if result:
+            signal.raise_signal(signal.SIGKILL)
+
+
 def hang(*args):
     """Start a child, write both ids to PLANTED_PID_FILE, and never return."""
     child = subprocess.Popen(["sleep", "600"])
