@@ -9,6 +9,7 @@ from running import (
     COMMAND,
     LLAMA_EAGER,
     PLANTED,
+    ROOT,
     by_requirement,
     cases,
     checks,
@@ -43,6 +44,16 @@ def test_a_crash_has_its_status_and_log_and_the_run_goes_on(tmp_path):
     crash = by_requirement(tmp_path)["sampling.frequency-penalty-tokens"]
     assert "Segmentation fault" in crash["message"]
     assert "Fatal Python error" in (tmp_path / crash["log"]).read_text()
+
+
+def test_under_async_scheduling_a_crash_is_the_first_exception(tmp_path):
+    env = environment(ROOT / "tests/rehearsal/async_cpu")
+    suite("run", *LLAMA_EAGER, *checks("scheduling.chunked-seed"), "--report", tmp_path, env=env)
+    assert records(tmp_path, "boot")[0]["resolved"]["async_scheduling"]
+    [crash] = cases(tmp_path).values()
+    # The next step would raise IndexError in the embedding.
+    assert (crash["status"], crash["known"]) == ("crash", True)
+    assert "CPU Generator does not use offset" in crash["message"]
 
 
 def test_cases_that_share_their_requests_share_the_crash(tmp_path):

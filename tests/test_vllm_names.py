@@ -40,6 +40,7 @@ MEMBERS = {
         "reset_encoder_cache"
     ),
     ("v1/engine/core_client.py", "InprocClient"): "shutdown",
+    ("v1/engine/core.py", "EngineCore"): "batch_queue",
     ("v1/core/sched/scheduler.py", "Scheduler"): "kv_cache_config",
     ("v1/kv_cache_interface.py", "KVCacheConfig"): "kv_cache_groups",
     ("v1/worker/worker_base.py", "WorkerBase"): "rank device get_model model_runner vllm_config",

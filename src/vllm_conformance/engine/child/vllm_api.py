@@ -237,6 +237,7 @@ class OfflineEngine:
         changes.turn_multiprocessing_off()  # Again, as a fork gets a new environment.
         self._llm = LLM(**changes.with_worker_extension(arguments))
         self._engine = self._llm.llm_engine
+        self._core = getattr(self._engine.engine_core, "engine_core", None)
         self._task = task
         self._start_with = changes.start_token_setter(self._engine.model_config.hf_config)
         self._counted = self.counters()
@@ -247,7 +248,7 @@ class OfflineEngine:
 
     def facts(self, ranks: tuple[Rank, ...]) -> EngineFacts:
         config = self._engine.vllm_config
-        scheduler, core = config.scheduler_config, getattr(self._engine.engine_core, "engine_core", None)
+        scheduler, core = config.scheduler_config, self._core
         cache = getattr(core and core.scheduler, "kv_cache_config", None)
         return EngineFacts(
             dtype=str(config.model_config.dtype).removeprefix("torch."),
@@ -333,7 +334,12 @@ class OfflineEngine:
         return SamplingParams(**settings, detokenize=bool(request.stop), output_kind=RequestOutputKind.DELTA)
 
     def step(self) -> list[Any]:
-        return list(self._engine.step())
+        outputs = list(self._engine.step())
+        # Async scheduling keeps a sampler's exception for later, and the next step would crash on what it left undone.
+        for pending, *_ in getattr(self._core, "batch_queue", None) or ():
+            if pending.done():
+                pending.result()
+        return outputs
 
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])
