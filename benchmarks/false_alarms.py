@@ -8,7 +8,7 @@ import contextlib
 import io
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
@@ -50,11 +50,12 @@ def main():
     print("|---" * (4 + len(SCORES)) + "|")
     with Host.shared(base_environment(1)):
         for model in options.model or MODELS:
-            worst, total, unsupported, failed = defaultdict(float), 0, 0, 0
-            for seed in range(options.seeds[0], options.seeds[1] + 1):
+            worst, total, unsupported, failed = defaultdict(float), 0, Counter(), 0
+            seeds = range(options.seeds[0], options.seeds[1] + 1)
+            for seed in seeds:
                 for case in cases_of(model, seed, options.check or CHECKS):
                     if case["status"] == "unsupported":
-                        unsupported += 1
+                        unsupported[case["id"]] += 1
                         continue
                     total += 1
                     for score in SCORES:
@@ -63,8 +64,12 @@ def main():
                         failed += 1
                         print(f"{case['reproduce']}\n{case['message']}", file=sys.stderr)
                 print(f"{model}, seed {seed}: {failed} of {total} so far", file=sys.stderr)
+            for case_id, times in unsupported.items():
+                if times < len(seeds):  # No limit depends on the seed.
+                    failed += times
+                    print(f"{case_id} is unsupported at {times} of {len(seeds)} seeds", file=sys.stderr)
             print(
-                f"| `{model}` | {total} | {unsupported} | {failed} |",
+                f"| `{model}` | {total} | {unsupported.total()} | {failed} |",
                 " | ".join(f"{worst[score]:.2f}" for score in SCORES),
                 "|",
                 flush=True,
