@@ -14,6 +14,7 @@ from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models, find_model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning import built_in_features as features
+from vllm_conformance.planning.features import Setup
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
 
@@ -108,6 +109,15 @@ def test_the_prefill_budget_follows_the_backend_the_model_and_the_drafts(backend
 def test_a_warmup_that_counts_tokens_up_gets_a_vocabulary_that_reaches():
     assert spec_of("hpu", "regional").served_model.vocabulary > 640 + 192
     assert not spec_of("cpu", "eager").served_model.vocabulary
+
+
+def test_an_encoder_decoder_model_is_not_asked_for_prompt_embeddings():
+    plain = spec_of("cpu", "eager")
+    with_embeddings = replace(plain, setup=Setup.of([features.PROMPT_EMBEDDINGS]))
+    limits.require_servable(plain, checkpoint("encoder-decoder"))
+    limits.require_servable(with_embeddings, checkpoint())
+    with pytest.raises(Unsupported, match="no prompt of embeddings"):
+        limits.require_servable(with_embeddings, checkpoint("encoder-decoder"))
 
 
 def test_a_backend_with_its_own_models_says_which():

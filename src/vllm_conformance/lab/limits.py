@@ -83,6 +83,8 @@ def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
         raise Unsupported(f"Backend {backend.name} has no {checkpoint.model_type} model; it has {', '.join(types)}.")
     if spec.setup.served and not checkpoint.task.startswith("generation"):
         raise Unsupported(f"The suite asks a server only to generate, and the model's task is {checkpoint.task}.")
+    if "encoder-decoder" in checkpoint.traits and "prompt-embeddings" in spec.setup.all_needs:
+        raise Unsupported("vLLM takes no prompt of embeddings for an encoder-decoder model.")
     if reason := backend.limits.quantizations_lacked.get(checkpoint.quantization):
         raise Unsupported(f"Backend {backend.name} lacks {checkpoint.quantization} quantisation: {reason}")
     ranks = spec.given.engine.get("tensor_parallel_size", 1)
