@@ -1,6 +1,6 @@
 """The user's engine arguments, from the way they are typed to what an engine is given. Nothing here boots one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import pytest
@@ -13,6 +13,7 @@ from vllm_conformance.core.options import SELECTORS
 from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.facts import EngineFacts, GivenArguments
 from vllm_conformance.engine.http.command import option_words
+from vllm_conformance.lab import sizes
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model, hub_model
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -125,6 +126,7 @@ def test_arguments_never_change_a_cells_mode():
         ({"max_num_batched_tokens": 2048}, {"max_model_len": 2496}),
         ({"block_size": 512}, {"max_model_len": 1152}),
         ({"enable_chunked_prefill": False, "max_model_len": 4096}, {"max_num_batched_tokens": 4096}),
+        ({"enable_chunked_prefill": False, "max_num_batched_tokens": 512}, {"max_model_len": 512}),
         ({"max_model_len": 2**17}, {"kv_cache_memory_bytes": 2**18 * 768 * 2}),
         ({"gpu_memory_utilization": 0.5}, {"kv_cache_memory_bytes": None}),
     ],
@@ -140,6 +142,19 @@ def test_a_long_context_is_the_profiles_unless_the_arguments_set_one():
         spec(setup=large, **own).served_model.length for own in ({}, {"profile": "release"}, {"max_model_len": 50000})
     ]
     assert lengths == [8448, 33024, 50000]
+
+
+def test_a_long_context_fits_the_step_of_an_engine_that_splits_no_prompt():
+    whole = {"enable_chunked_prefill": False, "max_num_batched_tokens": 4096}
+    assert spec(setup=Setup("large", large=True), **whole).length == 4096
+
+
+def test_a_real_encoder_decoder_model_has_room_for_the_sound_of_every_row():
+    whisper = replace(CHECKPOINT, traits=frozenset(["encoder-decoder"]), max_length=448, encoder_length=1500)
+    arguments = spec(model=hub_model("owner/name"), max_num_seqs=8).arguments(whisper, {}, False)
+    assert (arguments["enable_chunked_prefill"], arguments["max_num_batched_tokens"]) == (False, 12000)
+    wide = replace(whisper, cache_values_per_token=2**16)
+    assert sizes.cache_bytes(wide, False, "bfloat16", 448, 72) > 72 * 1500 * 2**16 * 2
 
 
 def test_a_real_checkpoint_takes_arguments_too():

@@ -19,23 +19,27 @@ MOST_IMAGES, ROOM_FOR_REAL_IMAGES = 3, 2**13
 
 def length(chosen: Table, long_context_of: str | None) -> int:
     """Room to cross the chunk and two blocks, however large they were chosen, and that profile's long context."""
-    chunk = 0 if chosen.get("enable_chunked_prefill") is False else chosen.get("max_num_batched_tokens", 0)
-    return int(
-        max(
-            MAX_LENGTH,
-            MAX_LENGTH - PREFILL_CHUNK + chunk,
-            2 * chosen.get("block_size", 0) + 128,
-            LONG_CONTEXT[long_context_of] + BEYOND if long_context_of else 0,
-        )
+    splits, budget = chosen.get("enable_chunked_prefill") is not False, chosen.get("max_num_batched_tokens", 0)
+    wanted = max(
+        MAX_LENGTH,
+        MAX_LENGTH - PREFILL_CHUNK + budget if splits else 0,
+        2 * chosen.get("block_size", 0) + 128,
+        LONG_CONTEXT[long_context_of] + BEYOND if long_context_of else 0,
     )
+    # A prompt that may not be split must fit one step, or vLLM does not boot.
+    return int(min(wanted, budget) if budget and not splits else wanted)
 
 
-def arguments(stated: Table, length: int, large: bool, budget_multiple: int = 1) -> dict[str, int]:
+def arguments(
+    stated: Table, length: int, large: bool, budget_multiple: int = 1, encoder_length: int = 0
+) -> dict[str, int]:
     """vLLM wants a step to have room for each row's tokens, and for a whole prompt if it may not split one."""
     rows, chunk = (LARGE_SEQUENCES, LARGE_CHUNK) if large else (MAX_SEQUENCES, PREFILL_CHUNK)
     whole = length if stated.get("enable_chunked_prefill") is False else 0
     a_row = 1 + ((stated.get("speculative_config") or {}).get("num_speculative_tokens") or 0)
-    budget = max(chunk, whole, 2 * stated.get("max_num_seqs", 0), a_row * stated.get("max_num_seqs", rows))
+    # The same budget limits the encoder, and a batch is full only if its rows can start together.
+    of_rows = max(a_row, encoder_length) * stated.get("max_num_seqs", rows)
+    budget = max(chunk, whole, 2 * stated.get("max_num_seqs", 0), of_rows)
     return {
         "max_model_len": length,
         "max_num_seqs": min(rows, max(1, stated.get("max_num_batched_tokens", budget) // a_row)),
@@ -55,5 +59,5 @@ def _rounded_up(number: int, multiple: int) -> int:
 def cache_bytes(checkpoint: Checkpoint, tiny: bool, dtype: str, length: int, rows: int) -> int:
     # Recurrent state takes room for each row, however short it is.
     least = TINY_KV_CACHE_BYTES * -(-rows // MAX_SEQUENCES) if tiny else REAL_KV_CACHE_BYTES
-    tokens = max(2 * length, rows * TOKENS_A_ROW)
+    tokens = max(2 * length, rows * (TOKENS_A_ROW + checkpoint.encoder_length))
     return max(least, tokens * checkpoint.cache_values_per_token * (4 if dtype == "float32" else 2))

@@ -115,14 +115,13 @@ class EngineSpec:
     def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
         length = min(self.length, checkpoint.max_length or self.length)
         tiny, of_task = bool(self.model.recipe), _task_arguments(checkpoint)
+        stated, multiple = merged(of_task, self.stated, of_setup), self._budget_multiple(checkpoint)
         own: dict[str, Any] = {
             # Some plugins choose their implementation by the hub id.
             "model": checkpoint.path if tiny else self.model.selector,
             "dtype": self.dtype,
             "seed": 0,
-            **sizes.arguments(
-                merged(of_task, self.stated, of_setup), length, self.setup.large, self._budget_multiple(checkpoint)
-            ),
+            **sizes.arguments(stated, length, self.setup.large, multiple, checkpoint.encoder_length),
             "enable_chunked_prefill": True,
             "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
             "block_size": self.backend.limits.block_size,
@@ -171,6 +170,8 @@ class EngineSpec:
 def _task_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     if "vision" in checkpoint.traits:
         return {"limit_mm_per_prompt": {"image": sizes.MOST_IMAGES, "video": 0, "audio": 0}}
+    if "encoder-decoder" in checkpoint.traits:  # vLLM never splits such a model's prompt.
+        return {"enable_chunked_prefill": False}
     if not checkpoint.pooling:
         return {}
     return {

@@ -38,3 +38,5 @@ class Checkpoint:
     padding: int | None = None
     # Its configuration names what a classifier's scores go through.
     own_activation: bool = False
+    # The positions that its encoder computes for every request, however short the sound.
+    encoder_length: int = 0
