@@ -7,7 +7,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from stand_in import after_import, announce
 
-announce("the CPU with a GPU's async scheduling")
+announce("async scheduling forced on the CPU")
 
 
 @after_import("vllm.platforms.cpu")
