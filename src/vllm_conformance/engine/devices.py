@@ -43,11 +43,8 @@ def claim(
             held: list[str] = []
             # Every device gets an engine before any gets another.
             for place, device in product(range(sharers), visible):
-                if (
-                    len(held) < count
-                    and device not in held
-                    and _take(locks, f"{backend.name}-{device}", place, sharers)
-                ):
+                wanted = _locks_for(f"{backend.name}-{device}", place, sharers)
+                if len(held) < count and device not in held and _take(locks, wanted):
                     held.append(device)
             if len(held) == count:
                 yield dict.fromkeys(variables, ",".join(held)) if count < len(visible) else {}
@@ -60,7 +57,7 @@ def claim(
 def turn_to_hold_and_wait(backend: Backend, waiting: Callable[[], None]) -> Iterator[None]:
     """Two engines that each hold a device, and each want a second engine beside them, would wait for ever."""
     with ExitStack() as locks:
-        while not (_is_host(backend) or _take(locks, f"{backend.name}-second-engine", 0, 1)):
+        while not (_is_host(backend) or _take(locks, {f"{backend.name}-second-engine": fcntl.LOCK_EX})):
             waiting()
             time.sleep(1)
         yield
@@ -70,10 +67,14 @@ def _is_host(backend: Backend) -> bool:
     return backend.device_type == "cpu" and not backend.device_env
 
 
-def _take(locks: ExitStack, device: str, place: int, sharers: int) -> bool:
-    wanted = (
-        {device: fcntl.LOCK_EX} if sharers == 1 else {device: fcntl.LOCK_SH, f"{device}-place{place}": fcntl.LOCK_EX}
-    )
+def _locks_for(device: str, place: int, sharers: int) -> dict[str, int]:
+    if sharers == 1:
+        return {device: fcntl.LOCK_EX}
+    return {device: fcntl.LOCK_SH, f"{device}-place{place}": fcntl.LOCK_EX}
+
+
+def _take(locks: ExitStack, wanted: Mapping[str, int]) -> bool:
+    """All of them or none."""
     with ExitStack() as taken:
         for name, kind in wanted.items():
             try:

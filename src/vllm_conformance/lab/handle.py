@@ -49,6 +49,7 @@ OPTIONAL_FOR = {"mla", "recurrent", "encoder-decoder"}
 # One step, with no decode, no batch of one and no sampling.
 SIMPLEST_PROMPTS = (Request((3, 4, 5, 6, 7), 1), Request((8, 9, 10), 1))
 SERVES_NOTHING = "failure on the simplest prompts"
+ENDED_BY = "failure in shared work"
 NO_MODEL = "Give the worker a get_model() that returns the torch module, or declare that it lacks torch-layers."
 NO_PROBE = "It may not fit this version of the plugin. A declaration can name another probe: see docs/vendors.md."
 
@@ -152,9 +153,8 @@ class Engine:
         try:
             run = self._remembered(workload, lambda: self._serve(workload))
         except (Crash, Timeout):
-            # A sibling serves one case, so there is no boot to save.
-            if SIBLING not in self._spec.name and (self._spec.name, SERVES_NOTHING) not in self._lab.remembered:
-                self._lab.remembered[self._spec.name, SERVES_NOTHING] = self._failure_on_simplest_prompts()
+            if SIBLING not in self._spec.name:  # Such an engine serves one case, so there is no boot to save.
+                self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
             raise
         self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
         self.runs.append(run)
@@ -190,17 +190,16 @@ class Engine:
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         """Share work between the cases of this engine, within this run. If it ended the engine, they share that."""
-        remembered, place = self._lab.remembered, (self._spec.name, key)
-        if place not in remembered:
-            try:
-                remembered[place] = work(), None
-            except (Crash, Timeout) as failure:
-                remembered[place] = None, failure
-                raise
-        result: Result
-        result, ended = remembered[place]
-        if ended:
+        remembered, name = self._lab.remembered, self._spec.name
+        if ended := remembered.get((name, (ENDED_BY, key))):
             raise type(ended)(f"{ended}\nAn earlier case met that on the same requests, so they were not sent again.")
+        if (name, key) not in remembered:
+            try:
+                remembered[name, key] = work()
+            except (Crash, Timeout) as failure:
+                remembered[name, (ENDED_BY, key)] = failure
+                raise
+        result: Result = remembered[name, key]
         return result
 
     def require_enabled(self, feature: Capability) -> None:
