@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -24,7 +26,7 @@ from vllm_conformance.models.child import (  # noqa: E402
     tasks,
     weights,
 )
-from vllm_conformance.reference.child import rounding  # noqa: E402
+from vllm_conformance.reference.child import loading, rounding  # noqa: E402
 from vllm_conformance.reference.child.routing import Routing  # noqa: E402
 from vllm_conformance.reference.child.service import ReferenceService  # noqa: E402
 
@@ -150,6 +152,14 @@ def test_each_state_that_is_left_from_another_request_moves_a_decode_past_the_bo
         if not any(rms(error[top[step]].numpy()) > limit for step, error in enumerate(errors, start=24)):
             unseen.append(state)
     assert unseen == []
+
+
+def test_shorter_chunks_leave_the_delta_rule_as_it_is(monkeypatch):
+    model = model_of("qwen3_next")
+    source, usual = sys.modules[type(model).__module__], logprobs(model)
+    monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", inspect.unwrap(source.torch_chunk_gated_delta_rule))
+    loading.shorten_delta_rule_chunks(model)
+    assert 0 < (logprobs(model) - usual).abs().max() < 1e-3
 
 
 def test_whisper_hears_its_audio():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ PLAIN = {
     "attn_implementation": "eager",
     "experts_implementation": "eager",
 }
+# Transformers pads each sequence to 64 tokens, and most of the suite's are far shorter.
+DELTA_RULE_CHUNK = 16
 
 
 def load(
@@ -46,3 +50,10 @@ def load(
     except Exception as error:
         checkpoints.refuse_remote_code(selector, error)
         raise UsageError(f"model {selector}: the host reference cannot load it: {error}") from error
+
+
+def shorten_delta_rule_chunks(model: Any) -> None:
+    """The rule is computed in fp32 in every dtype, and its chunks only regroup the sums."""
+    source: Any = sys.modules[type(model).__module__]
+    if rule := getattr(source, "torch_chunk_gated_delta_rule", None):
+        source.torch_chunk_gated_delta_rule = partial(rule, chunk_size=DELTA_RULE_CHUNK)

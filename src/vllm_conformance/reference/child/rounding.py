@@ -16,6 +16,9 @@ from vllm_conformance.reference.protocol import RoundKeysAndValues
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 PRODUCTS = {
     torch.nn.functional.linear,
+    torch.nn.functional.conv1d,
+    torch.nn.functional.conv2d,
+    torch.nn.functional.conv3d,
     torch.matmul,
     torch.Tensor.matmul,
     torch.bmm,
@@ -25,7 +28,7 @@ PRODUCTS = {
 
 
 class AccumulateInFp32(TorchFunctionMode):
-    """Computes 16-bit matrix products in fp32 and rounds once. Most hosts' 16-bit kernels are slower."""
+    """Computes 16-bit products and convolutions in fp32 and rounds once. Most hosts' 16-bit kernels are slower."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in PRODUCTS:

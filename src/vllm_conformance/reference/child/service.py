@@ -118,6 +118,7 @@ class ReferenceService(Service):
         checkpoint = describing.describe(folder, config, model)
         task = TASKS[checkpoint.task]
         self._exact, self._inputs = loading.load(model.selector, folder, config, task, trust_remote_code)
+        loading.shorten_delta_rule_chunks(self._exact)
         self._checkpoint = replace(checkpoint, scorer=f"{scorer_digest(folder, self._exact)} {model.overrides}")
         return self._checkpoint
 
