@@ -16,6 +16,7 @@ from vllm_conformance.api import (
     Request,
     assert_distributed_right,
     assert_each_distributed_right,
+    assert_seeds_keep_repeating,
     assert_seeds_repeat,
     assert_served_right,
     note,
@@ -245,18 +246,22 @@ def test_min_p(engine, reference, workloads, sample, variant):
 @requirement("seeds", variants=FORMS, needs=["seeds"])
 def test_seeds(engine, reference, workloads, sample, variant):
     """A seeded request MUST give the same tokens again: in any row or batch, beside unseeded requests too."""
-    settings = {"temperature": 1.0, **workloads.logprobs(variant)}
-    seeded = [workloads.request(3, 6, seed=seed, **settings) for seed in range(sample.size(32, again=8))]
-    unseeded = [workloads.request(3, 6, **settings) for _ in range(3)]
-    first = reference.audit(engine.generate([*seeded, *unseeded], draw=1))
-    again = reference.audit(engine.generate([*unseeded, *reversed(seeded)], draw=2))
-    alone = reference.audit(engine.generate(seeded, draw=3))
-    assert_seeds_repeat(first[: len(seeded)], again[: len(unseeded) - 1 : -1])
-    assert_seeds_repeat(first[: len(seeded)], alone)
-    witness("tokens came back", first)
+    settings, count = {"temperature": 1.0, **workloads.logprobs(variant)}, sample.size(32, again=8)
+
+    def serve(round_):
+        seeded = [workloads.request(3, 6, seed=round_ * count + row, **settings) for row in range(count)]
+        unseeded = [workloads.request(3, 6, **settings) for _ in range(3)]
+        batches = ([*seeded, *unseeded], [*unseeded, *reversed(seeded)], seeded)
+        first, again, alone = (
+            reference.audit(engine.generate(batch, draw=draw)) for draw, batch in enumerate(batches, 1 + 3 * round_)
+        )
+        witness("tokens came back", first)
+        return first[:count], again[::-1][:count], alone
+
+    assert_seeds_keep_repeating(serve)
     if variant == "logprobs" and sample.is_full:
         # 16-bit logits often tie at the edge of the top k, and a batch's size must not decide who stays.
-        cut = [replace(request, max_tokens=12, temperature=2.0, top_k=4) for request in seeded]
+        cut = [workloads.request(3, 12, seed=seed, top_k=4, **settings | {"temperature": 2.0}) for seed in range(count)]
         few = [engine.generate(cut[start : start + 4]) for start in range(0, len(cut), 4)]
         assert_seeds_repeat(
             reference.audit(engine.generate(cut)), [entry for run in few for entry in reference.audit(run)]

@@ -1,6 +1,7 @@
 """On a busy engine, each request gets what it would get alone."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 from vllm_conformance.api import (
@@ -10,6 +11,7 @@ from vllm_conformance.api import (
     Setup,
     Unsupported,
     assert_each_distributed_right,
+    assert_seeds_keep_repeating,
     assert_seeds_repeat,
     assert_served_right,
     explore,
@@ -156,15 +158,20 @@ def test_logprob_field(engine, reference, workloads, variant):
 @requirement("field-seed", needs=["seeds"])
 def test_seed_field(engine, reference, workloads):
     """A seeded request MUST give the same tokens in a churning batch as among seeded requests only."""
-    for form in FORMS:
+
+    def serve(form, round_):
         settings = {"temperature": 1.0, **workloads.logprobs(form)}
-        busy = churn([workloads.request(4, 1, seed=row if row % 3 else None, **settings) for row in range(48)])
+        seeds = [48 * round_ + row if row % 3 else None for row in range(48)]
+        busy = churn([workloads.request(4, 1, seed=seed, **settings) for seed in seeds])
         busy = [replace(request, abort_after=None) for request in busy]
-        run = engine.generate(busy, draw=1)
-        quiet = engine.generate([replace(request, arrives=0) for request in busy if request.seed is not None], draw=2)
-        seeded = [entry for entry in reference.audit(run) if entry.completion.request.seed is not None]
-        assert_seeds_repeat(seeded, reference.audit(quiet))
+        run = engine.generate(busy, draw=1 + 2 * round_)
+        calm = [replace(request, arrives=0) for request in busy if request.seed is not None]
         witness_churn(run)
+        seeded = [entry for entry in reference.audit(run) if entry.completion.request.seed is not None]
+        return seeded, reference.audit(engine.generate(calm, draw=2 + 2 * round_))
+
+    for form in FORMS:
+        assert_seeds_keep_repeating(partial(serve, form))
 
 
 def chunk_size(engine):

@@ -12,7 +12,11 @@ from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance, SuiteError
 from vllm_conformance.core.traffic import Completion, Logprobs, Request
 from vllm_conformance.oracle import distribution
-from vllm_conformance.oracle.agreement import assert_agrees_with_baseline
+from vllm_conformance.oracle.agreement import (
+    assert_agrees_with_baseline,
+    assert_seeds_keep_repeating,
+    assert_seeds_repeat,
+)
 from vllm_conformance.oracle.assertions import assert_logprobs_match, assert_served_right
 from vllm_conformance.oracle.audit import audit_one, log_softmax
 from vllm_conformance.oracle.processing import Mistake, process
@@ -278,3 +282,37 @@ def test_a_reference_that_is_not_finite_lets_no_token_through(part, value):
 def test_a_reference_that_is_finite_and_wild_lets_no_token_through():
     with pytest.raises(SuiteError, match="too noisy"):
         assert_served_right(audit_of_worst_tokens(lambda score: score.rounded[3, ::2].fill(65504)))
+
+
+def drawn_with_noise(model, seeds, rounding, noise):
+    """The audit of 32 seeded requests, whose logits carry that much honest noise."""
+    exact = np.random.default_rng(model).normal(0, 2, (32, 6, VOCABULARY))
+    engine, rounded = exact + np.random.default_rng([model, rounding]).normal(0, noise, (2, *exact.shape))
+    drawn = (engine + np.random.default_rng([model, seeds, 1]).gumbel(size=exact.shape)).argmax(-1).tolist()
+    request = Request((1, 2), 6, temperature=1.0, seed=1)
+    return [
+        audit_one(Completion(request, row, tuple(own), "length"), Scores(Score(exact[row], rounded[row]), None), (), ())
+        for row, own in enumerate(drawn)
+    ]
+
+
+def test_further_rounds_show_a_seed_that_is_lost_in_some_rows():
+    def serve(round_):
+        first, again, reseeded = (drawn_with_noise(round_, *each, noise=0.03) for each in ((1, 1), (1, 2), (2, 2)))
+        return first, again[:22] + reseeded[22:]
+
+    assert_seeds_repeat(*serve(0))
+    with pytest.raises(Nonconformance, match=r"(?s)did not repeat.*another first token"):
+        assert_seeds_keep_repeating(serve)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.12])
+def test_seeds_that_repeat_take_no_further_round(noise):
+    rounds = []
+
+    def serve(round_):
+        rounds.append(round_)
+        return [drawn_with_noise(round_, seeds=1, rounding=each, noise=noise) for each in (1, 2, 3)]
+
+    assert_seeds_keep_repeating(serve)
+    assert rounds == [0]

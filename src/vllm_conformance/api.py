@@ -9,6 +9,7 @@ from vllm_conformance.engine.http.routes import completions_of
 from vllm_conformance.lab.combination import Combination
 from vllm_conformance.oracle.agreement import (
     assert_agrees_with_baseline,
+    assert_seeds_keep_repeating,
     assert_seeds_repeat,
     witness_first_tokens_differ,
 )
@@ -84,6 +85,7 @@ __all__ = [
     "assert_operator_right",
     "assert_pooled_in_mode",
     "assert_right_at_each_length",
+    "assert_seeds_keep_repeating",
     "assert_seeds_repeat",
     "assert_served_right",
     "assert_stream_joins",

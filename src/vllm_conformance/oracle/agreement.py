@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -23,6 +25,8 @@ from vllm_conformance.oracle.distribution import COUNT_FALSE_ALARMS, tail_chance
 
 # Rounding moves a draw to another token at most about this often, per unit of scaled logit noise.
 FLIPS_PER_NOISE = 3.0
+MOST_SEEDED_ROUNDS = 8
+NOT_REPEATED = "A seeded request did not repeat."
 
 
 def shared_length(one: Completion, other: Completion) -> int:
@@ -76,27 +80,56 @@ def assert_agrees_with_baseline(audit: Audit, baseline: Audit, mode: str, baseli
 
 def assert_seeds_repeat(first: Audit, second: Audit) -> None:
     """Entries pair up in order. Tokens may part only as often as a difference in rounding explains."""
-    parted, positions, expected, examples = 0, 0, 0.0, []
-    for ours, theirs in zip(first, second, strict=True):
-        one, other = ours.completion, theirs.completion
-        shared = shared_length(one, other)
-        positions += shared
-        noise = ours.noise[:shared]
-        if one.logprobs and other.logprobs:
-            noise = _distance(one.logprobs, other.logprobs, shared)
-        expected += float(np.minimum(1, FLIPS_PER_NOISE * noise / one.request.temperature).sum())
-        if one.tokens != other.tokens:
-            parted += 1
-            examples.append(f"{one} gave {one.tokens[:shared]}, then {other.tokens[:shared]}")
-            require(noise[-1] > 0, "A seeded request did not repeat.", f"From identical logprobs, {examples[-1]}.")
+    _judge_partings(first, second)
 
-    evidence.measure("seeded requests that parted", parted)
-    require(
-        parted <= expected or tail_chance(parted, expected, positions) >= COUNT_FALSE_ALARMS,
-        "A seeded request did not repeat.",
-        f"{parted} of {len(first)} seeded requests gave other tokens; rounding explains about {expected:.0f}.",
-        *examples[:1],
-    )
+
+def assert_seeds_keep_repeating(serve: Callable[[int], Sequence[Audit]]) -> None:
+    """`serve` takes a round's number, and gives several servings of new seeded requests, each to repeat the first.
+
+    One round can be too small to tell a seed that is lost in some rows from rounding.
+    """
+    rounds = []
+    for number in range(MOST_SEEDED_ROUNDS):
+        rounds.append(serve(number))
+        first, *others = ([*chain(*serving)] for serving in zip(*rounds, strict=True))
+        if max(_judge_partings(first, other) for other in others) <= 0:
+            return
+
+
+def _judge_partings(first: Audit, second: Audit) -> float:
+    """How many more requests parted than were due. It fails if that is beyond chance."""
+    pairs = list(zip(first, second, strict=True))
+    odds = [_odds_of_parting(*pair) for pair in pairs]
+    parted: list[tuple[int, str]] = []
+    for (ours, theirs), own in zip(pairs, odds, strict=True):
+        one, other, shared = ours.completion, theirs.completion, len(own)
+        if one.tokens != other.tokens:
+            parted.append((shared, example := f"{one} gave {one.tokens[:shared]}, then {other.tokens[:shared]}"))
+            require(own[-1] > 0, NOT_REPEATED, f"From identical logprobs, {example}.")
+    evidence.measure("seeded requests that parted", len(parted))
+
+    def surplus(within: int, what: str) -> float:
+        examples = [example for shared, example in parted if shared <= within]
+        count, due = len(examples), sum(float(own[:within].sum()) for own in odds)
+        require(
+            count <= due or tail_chance(count, due, sum(len(own[:within]) for own in odds)) >= COUNT_FALSE_ALARMS,
+            NOT_REPEATED,
+            f"{count} of {len(pairs)} seeded requests gave {what}; rounding explains about {due:.0f}.",
+            *examples[:1],
+        )
+        return count - due
+
+    # A lost seed shows at once, and what the other requests' later tokens are allowed would hide it.
+    return max(surplus(max(map(len, odds), default=0), "other tokens"), surplus(1, "another first token"))
+
+
+def _odds_of_parting(ours: Audited, theirs: Audited) -> Floats:
+    """By rounding alone, at each position that has the same context in both."""
+    one, other = ours.completion, theirs.completion
+    shared = shared_length(one, other)
+    noise = _distance(one.logprobs, other.logprobs, shared) if one.logprobs and other.logprobs else ours.noise[:shared]
+    odds: Floats = np.minimum(1, FLIPS_PER_NOISE * noise / one.request.temperature)
+    return odds
 
 
 def witness_first_tokens_differ(what: str, one: Audited, other: Audited) -> None:

@@ -113,6 +113,15 @@ def seed_ignored_beside_unseeded():
         return original(sampler, logits, generators if len(generators) == len(logits) else {}, k, p)
 
 
+@fault("seed-lost-in-every-fourth-row", *both_forms("sampling.seeds"))
+def seed_lost_in_every_fourth_row():
+    """A quarter of the rows draw without their generators."""
+
+    @around(DRAW)
+    def _(original, sampler, logits, generators, k, p):
+        return original(sampler, logits, {row: each for row, each in generators.items() if row % 4 < 3}, k, p)
+
+
 @fault("rows-share-noise", "sampling.independence")
 def rows_share_noise():
     """The unseeded rows of a step all draw with the same noise."""
