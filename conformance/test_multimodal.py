@@ -29,7 +29,7 @@ def served_right(engine, reference, requests, **how):
     return audit
 
 
-@requirement("single", where=SEES, inside=True)
+@requirement("single", where=SEES, inside=True, smoke=True)
 def test_single(engine, reference, pictures):
     """A request with one image MUST be right, and another image under the same text MUST give its own answer."""
     before, after = pictures.text(5), pictures.text(2)

@@ -52,13 +52,13 @@ def skip_text_and_image(engine):
         raise Unsupported("vLLM neither compiles nor caches a model that embeds both texts and images.")
 
 
-@requirement("alone", where=POOLS, inside=True)
+@requirement("alone", where=POOLS, inside=True, smoke=True)
 def test_alone(engine, reference, workloads):
     """Each prompt's vector MUST match the fp32 reference within the dtype's own noise."""
     assert_pooled_right(engine, reference, [[each] for each in unequal(engine, workloads)])
 
 
-@requirement("batch", where=POOLS, inside=True)
+@requirement("batch", where=POOLS, inside=True, smoke=True)
 def test_batch(engine, reference, workloads):
     """In a batch of unequal lengths, each prompt MUST be pooled over its own tokens and no others."""
     [run] = assert_pooled_right(engine, reference, [unequal(engine, workloads)])
@@ -121,7 +121,7 @@ def test_images(engine, reference, workloads, pictures):
     assert_pooled_right(engine, reference, [images[:1], mixed])
 
 
-@requirement("mode", where=OF_TEXT, inside=True)
+@requirement("mode", where=OF_TEXT, inside=True, smoke=True)
 def test_mode(engine, workloads):
     """Every step MUST run in the requested mode."""
     skip_text_and_image(engine)
@@ -131,7 +131,7 @@ def test_mode(engine, workloads):
     assert_pooled_in_mode([engine.pool(batch, watch=True) for batch in batches], engine.mode)
 
 
-@requirement("recompile", where=OF_TEXT, inside=True, stage=Stage.UNTOUCHED_ENGINE)
+@requirement("recompile", where=OF_TEXT, inside=True, stage=Stage.UNTOUCHED_ENGINE, smoke=True)
 def test_recompile(engine, workloads):
     """After warmup, new batch sizes and new lengths MUST compile nothing."""
     skip_text_and_image(engine)

@@ -21,6 +21,19 @@ def listed(capsys):
     return listed
 
 
+@pytest.mark.parametrize(
+    ("model", "requirement"),
+    [
+        ("bert-mean", "pooling.batch"),
+        ("clip", "pooling.batch"),
+        ("llava", "multimodal.single"),
+        ("awq", "quantization.parity"),
+    ],
+)
+def test_smoke_tests_what_a_named_model_is_for(listed, model, requirement):
+    assert requirement in {case.requirement for case in listed("--backend=cpu", "--profile=smoke", f"--model={model}")}
+
+
 def test_smoke_is_llama_in_eager_and_the_default_mode(listed):
     cells = {case.cell for case in listed("--backend=cpu", "--profile=smoke")}
     assert cells == {"cpu/llama/eager/bfloat16", "cpu/llama/compile/bfloat16"}
