@@ -137,6 +137,11 @@ def test_an_architecture_that_vllm_does_not_have_is_named(refusal):
     assert limits.missing_architecture("Head size 80 is not supported") is None
 
 
+def test_a_model_that_transformers_cannot_lend_is_unsupported():
+    refusal = "ValueError: Layer 0 does not dispatch through the Transformers attention interface and vLLM has no other"
+    assert "cannot serve the model through Transformers" in str(limits.missing_architecture(refusal))
+
+
 def test_gaudis_devices_are_its_module_ids(tmp_path, monkeypatch):
     for index, module in enumerate(("10", "4", "7")):
         (tmp_path / f"accel{index}" / "device").mkdir(parents=True)

@@ -17,6 +17,8 @@ NO_SUCH_ARCHITECTURE = re.compile(
     r"Model architectures? \[?'?(\w+).{0,200}? (?:are not supported for now|was supported in vLLM until"
     r"|is not supported in-tree anymore)"
 )
+# It then tries Transformers' own code, which only some models can lend.
+NO_FALLBACK = "does not dispatch through the Transformers attention interface"
 # And its ways of saying that it has no kernel for a quantised format on this device.
 NO_KERNEL = re.compile(
     r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
@@ -96,6 +98,8 @@ def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
 
 
 def missing_architecture(boot_failure: str) -> Unsupported | None:
+    if NO_FALLBACK in boot_failure:
+        return Unsupported("The installed vLLM cannot serve the model through Transformers' code for it.")
     found = NO_SUCH_ARCHITECTURE.search(boot_failure)
     return Unsupported(f"The installed vLLM has no architecture {found[1]}.") if found else None
 
