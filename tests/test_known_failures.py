@@ -1,6 +1,6 @@
 import random
 from datetime import date
-from functools import partial
+from functools import cache
 
 import pytest
 from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_report
@@ -8,7 +8,7 @@ from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_
 from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
-from vllm_conformance.planning.plan import whole_profile
+from vllm_conformance.planning.plan import named_only, whole_profile
 from vllm_conformance.results.known import Judgement, load_known_failures
 from vllm_conformance.results.known.entry import KnownFailure
 from vllm_conformance.results.known.loader import MAX_FILE_BYTES
@@ -215,7 +215,12 @@ def test_an_entry_can_ask_for_a_processor_without_a_flag(flags, applies):
     assert entry.applies_on(flags) is applies
 
 
-def test_the_shipped_entries_are_sound_on_a_backend_that_lacks_some_of_their_cases():
-    shipped = load_known_failures([FIXTURES / "known-failures" / "any-backend.toml"])
-    release = partial(whole_profile, profile="release")
-    assert shipped.problems(["tpu"], release, "0.32.0", "", date.today()) == []
+@cache
+def nameable(backend):
+    return [*whole_profile(backend, "release"), *named_only(backend, ())]
+
+
+@pytest.mark.parametrize("version", ["0.28.0", "0.30.0", "0.32.0"])
+def test_each_shipped_pattern_matches_a_case_and_none_expires(version):
+    shipped = load_known_failures(sorted((FIXTURES / "known-failures").glob("*.toml")))
+    assert shipped.problems(["cpu", "tpu"], nameable, version, "", date.max) == []
