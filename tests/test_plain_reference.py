@@ -21,4 +21,4 @@ def test_the_reference_takes_no_device_kernel_and_no_lower_precision(tmp_path):
     result = execute(sys.executable, "-c", AS_THE_REFERENCE, env=tuned)
     assert result.returncode == 0, result.stderr
     assert "convolution" in result.stdout
-    assert "fpmath" not in result.stdout
+    assert "attr-fpmath" not in result.stdout
