@@ -1,13 +1,12 @@
 """Nothing compiles, and no graph is captured, once the engine's warmup has ended."""
 
-from collections import defaultdict
-
 from vllm_conformance.api import (
     IMAGE_SIZES,
     EngineFailure,
     Stage,
     assert_nothing_compiled,
     measure,
+    repeated_layers,
     require,
     requirement,
     serve_together,
@@ -127,12 +126,7 @@ def test_depth(engine, reference, workloads):
     seen = survey(engine, workloads)
     engine.require_model()
     layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
-    types = reference.checkpoint.layer_types
-    alike = defaultdict(list)
-    # The first layer is a kind of its own, as no residual reaches it.
-    for index, layer in list(enumerate(layers))[1:]:
-        alike[layer.shape, types[index] if len(types) == len(layers) else None].append(layer)
-    repeats = [layer for kind in alike.values() for layer in kind[1:]]
+    repeats = repeated_layers(layers, reference.checkpoint.layer_types)
     measure("graphs", sum(len(layer.graphs) for layer in layers))
     own = [
         f"{layer.name} compiled {graph.function}; guard: {graph.cause}" for layer in repeats for graph in layer.graphs

@@ -16,12 +16,12 @@ from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.engine import child, devices
 from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
-from vllm_conformance.engine.facts import Stack
+from vllm_conformance.engine.facts import ServedLayer, Stack
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.spec import SIBLING, EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.oracle.proofs import assert_mode_ran
+from vllm_conformance.oracle.proofs import assert_mode_ran, repeated_layers
 from vllm_conformance.planning.deployments import HAND_OVER
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.process import progress
@@ -244,3 +244,10 @@ def test_numba_gets_as_many_threads_as_torch(monkeypatch, own, threads):
     monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", own) if own else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert base_environment(workers=10**4)["NUMBA_NUM_THREADS"] == threads
+
+
+def test_layers_repeat_within_their_own_list_and_type():
+    tower = [ServedLayer(f"tower.layers.{index}", "patches", ()) for index in range(3)]
+    language = [ServedLayer(f"model.layers.{index}", "tokens", ()) for index in range(4)]
+    repeats = repeated_layers([*tower, *language], ["full", "sliding", "full", "sliding"])
+    assert [layer.name for layer in repeats] == ["tower.layers.2", "model.layers.3"]

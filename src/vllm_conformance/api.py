@@ -34,6 +34,7 @@ from vllm_conformance.oracle.proofs import (
     assert_nothing_compiled,
     assert_pooled_in_mode,
     compiled_names,
+    repeated_layers,
 )
 from vllm_conformance.oracle.replies import assert_stream_joins, audit_replies, choices_of, text_of
 from vllm_conformance.oracle.stalls import Timing, assert_no_stall
@@ -110,6 +111,7 @@ __all__ = [
     "odd_requests",
     "pooled_tally",
     "read_schedule",
+    "repeated_layers",
     "require",
     "require_together",
     "requirement",

@@ -10,7 +10,7 @@ from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import Compiled
+from vllm_conformance.engine.facts import Compiled, ServedLayer
 from vllm_conformance.oracle.assertions import require
 
 # An engine that schedules ahead computes nothing in its last steps.
@@ -116,3 +116,16 @@ def assert_every_rank_served(run: Run) -> None:
     evidence.measure("ranks", len(steps[0]))
     idle = [str(rank) for rank in range(len(steps[0])) if not any(signals[rank] for signals in steps)]
     require(not idle, "A rank served nothing.", f"The engine is wrong: no model code ran on rank {', '.join(idle)}.")
+
+
+def repeated_layers(layers: Sequence[ServedLayer], types: Sequence[str]) -> list[ServedLayer]:
+    """Those that follow one of their kind in their own list. `types` are of the language model's list."""
+    lists: dict[str, list[ServedLayer]] = {}
+    for layer in layers:
+        lists.setdefault(layer.name.rpartition(".")[0], []).append(layer)
+    repeats = []
+    for own in lists.values():
+        kinds = [(layer.shape, types[index] if len(types) == len(own) else None) for index, layer in enumerate(own)]
+        # The first layer is a kind of its own, as no residual reaches it.
+        repeats += [layer for index, layer in enumerate(own) if kinds[index] in kinds[1:index]]
+    return repeats
