@@ -59,6 +59,12 @@ def test_the_text_of_tokens(raw, text, right):
     assert is_text_of(text, tuple(raw), BYTES) is right
 
 
+@pytest.mark.parametrize(("lacking", "spells"), [(b"\x04\xc0\xf1\xf2", True), (b"\xf0", False), (b"\n", False)])
+def test_a_tokenizer_may_lack_the_bytes_that_no_text_needs(lacking, spells):
+    pieces = tuple(bytes([byte]) for byte in range(256) if byte not in lacking)
+    assert Vocabulary(pieces, frozenset(), None, False).spells_any_text is spells
+
+
 def test_a_stream_joins_by_choice_and_the_first_difference_is_named():
     events = [
         {"id": "a", "choices": [{"index": 1, "delta": {"role": "assistant", "content": "x"}, "token_ids": [1]}]},

@@ -36,7 +36,8 @@ class Vocabulary:
 
     @property
     def spells_any_text(self) -> bool:
-        return all(bytes([byte]) in self.ids for byte in range(0x20, 0xF5) if byte not in (0xC0, 0xC1))
+        """Real tokenizers may lack the bytes past 0xF0, which begin no letter, digit or emoji."""
+        return all(bytes([byte]) in self.ids for byte in (*b"\t\n", *range(0x20, 0xC0), *range(0xC2, 0xF1)))
 
     def spelling(self, text: str) -> tuple[int, ...]:
         """A token for each byte."""
