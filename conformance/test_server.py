@@ -72,6 +72,8 @@ def sampling_fields(workloads, texts, eos):
         *({**HOT, **own} for own in ({"top_k": 2}, {"top_p": 0.03}, {"min_p": 0.7})),
         {"repetition_penalty": 0.6},
         {"presence_penalty": -2.0, "frequency_penalty": 0.3},
+        # A trained model may never repeat itself in so short an output, unless it has only a few tokens to choose from.
+        {"logit_bias": dict.fromkeys(few, 60.0), "presence_penalty": -2.0, "frequency_penalty": 2.0},
         {"frequency_penalty": -2.0},
         {"logit_bias": {one: 5.0, two: 4.5}},
         {"logit_bias": {one: 60.0}, "stop_token_ids": (one,), "min_tokens": 3},
@@ -85,8 +87,20 @@ def sampling_fields(workloads, texts, eos):
     return fields + ([{"allowed_token_ids": few}] if workloads.allows("allowed-token-ids") else [])
 
 
+def assert_seeded_calls_repeat(engine, reference, calls):
+    """No more go at once than fit a step, as a seeded prompt that is split is for `scheduling.chunked-seed`."""
+    longest = max(len(call.request.prompt) for call in calls)
+    size = max(1, (engine.facts.prefill_chunk or longest * len(calls)) // longest)
+    groups = [calls[start : start + size] for start in range(0, len(calls), size)]
+    first, again = (
+        [entry for group in groups for entry in assert_answered_right(engine.server, reference, group)]
+        for _ in range(2)
+    )
+    assert_seeds_repeat(first, again)
+
+
 @requirement("fields", variants=TOKEN_ROUTES, setup=SERVER)
-def test_fields(server, reference, workloads, texts, variant):
+def test_fields(engine, server, reference, workloads, texts, variant):
     """Every sampling field MUST reach the engine with the value that was sent, zero included."""
     rows = sampling_fields(workloads, texts, next(iter(reference.checkpoint.eos), 0))
     calls = [
@@ -101,11 +115,10 @@ def test_fields(server, reference, workloads, texts, variant):
         seeded = [
             texts.call(variant, 3, 5, temperature=1.0, seed=seed % 8, **workloads.logprobs()) for seed in range(24)
         ]
-        first, again = (assert_answered_right(server, reference, seeded) for _ in range(2))
-        assert_seeds_repeat(first, again)
+        assert_seeded_calls_repeat(engine, reference, seeded)
         # A test for a seed's presence easily takes 0 for none, which so few requests in the whole would hide.
         zeros = [replace(call, request=replace(call.request, seed=0)) for call in seeded]
-        assert_seeds_repeat(*(assert_answered_right(server, reference, zeros) for _ in range(2)))
+        assert_seeded_calls_repeat(engine, reference, zeros)
 
 
 @requirement("likeliest", variants=TOKEN_ROUTES, setup=SERVER)
