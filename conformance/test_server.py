@@ -278,9 +278,15 @@ def test_route(server, reference, workloads, texts, variant):
         "The route answers otherwise than the chat route.",
         f"It gave {len(said)} answers for {len(clear)}.",
     )
+    added = len(reference.tokenize(""))
     for (call, (text, prompt, output, cut_short)), (_, done) in zip(said, clear, strict=True):
         by_length = done.finish_reason == "length"
         counts = (len(done.request.prompt), len(done.tokens))
+        require(
+            not added or prompt != counts[0] + added,
+            "The route adds the tokenizer's special tokens to those of the chat template.",
+            f"The server is wrong: {call} has {prompt} tokens in, and the template makes {counts[0]}.",
+        )
         require(
             is_text_of(text, done.tokens, texts.vocabulary)
             and cut_short == by_length

@@ -1,6 +1,6 @@
 """vLLM's server gives a wrong answer.
 
-Usage: server_answers.py likeliest | samples | beams. Needs only vLLM. Exits 1 when the fault shows.
+Usage: server_answers.py likeliest | samples | beams | responses. Needs only vLLM. Exits 1 when the fault shows.
 """
 
 import contextlib
@@ -43,12 +43,23 @@ def beams(post):
     return any("<" in choice["text"] for choice in choices)
 
 
+def responses(post):
+    """One conversation must be as many tokens on the Responses route as on the chat route."""
+    messages = [{"role": "user", "content": "t5"}]
+    chat = post("/v1/chat/completions", messages=messages, max_tokens=1)["usage"]["prompt_tokens"]
+    other = post("/v1/responses", input=messages, max_output_tokens=1)["usage"]["input_tokens"]
+    print(f"the prompt has {chat} tokens on the chat route, and {other} on the Responses route")
+    return chat != other
+
+
 def write_model(folder):
     torch.manual_seed(0)
     names = [f"t{token}" if token < 16 else f"<{token}>" for token in range(64)]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: at for at, name in enumerate(names)}, "t0"))
     words.add_special_tokens(names[16:])
-    template = "{{ messages[0].content }}"
+    # As in Llama 3, the tokenizer begins a text with a special token, and so does the template.
+    words.post_processor = tokenizers.processors.TemplateProcessing(single="<16> $A", special_tokens=[("<16>", 16)])
+    template = "<16>{{ messages[0].content }}"
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, eos_token="t2", chat_template=template
     ).save_pretrained(folder)
@@ -56,7 +67,7 @@ def write_model(folder):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).save_pretrained(folder)
 
 
-shows = {each.__name__: each for each in (likeliest, samples, beams)}[sys.argv[1]]
+shows = {each.__name__: each for each in (likeliest, samples, beams, responses)}[sys.argv[1]]
 write_model(folder := tempfile.mkdtemp())
 with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]

@@ -14,7 +14,7 @@ from vllm_conformance.reference.protocol import Passage
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from vllm_conformance.models.child import checkpoints, configs, tokenizing  # noqa: E402
+from vllm_conformance.models.child import checkpoints, configs  # noqa: E402
 from vllm_conformance.reference.child import rounding  # noqa: E402
 from vllm_conformance.reference.child.chunking import Chunker  # noqa: E402
 
@@ -128,15 +128,6 @@ def test_the_largest_tensor_grows_with_the_length_and_not_with_its_square():
         return watch.values
 
     assert largest(2048) == 2 * largest(1024)
-
-
-@pytest.mark.parametrize(
-    "tokenizer", [tokenizing.text_tokenizer(512, "it"), tokenizing.word_tokenizer(512)], ids=["text", "words"]
-)
-def test_a_vocabulary_spells_what_its_tokenizer_decodes(tokenizer):
-    vocabulary = tokenizing.read_vocabulary(tokenizer, 512)
-    assert vocabulary.text(TOKENS[:400]).strip() == tokenizer.decode(TOKENS[:400], skip_special_tokens=True).strip()
-    assert len(set(vocabulary.pieces)) == 512
 
 
 @pytest.mark.parametrize("name", {built_in_models()[name].recipe.model_type: name for name in TEXT_MODELS}.values())

@@ -14,6 +14,8 @@ class Vocabulary:
     specials: frozenset[int]
     eos: int | None
     has_chat_template: bool
+    # SentencePiece's tokens for single bytes, which spell what its other tokens cannot.
+    fallback: frozenset[int] = frozenset()
 
     @cached_property
     def ids(self) -> dict[bytes, int]:

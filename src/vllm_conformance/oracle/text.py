@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from vllm_conformance.core.traffic import Completion
@@ -48,11 +49,31 @@ def is_text_of(text: str, tokens: Sequence[int], vocabulary: Vocabulary, skip_sp
     while whole and vocabulary.text(tokens[:whole], skip_specials).endswith("\ufffd"):
         whole -= 1
     accepted = {vocabulary.text(tokens[:end], skip_specials) for end in (whole, len(tokens))}
+    runs = list(_runs(tokens, vocabulary, skip_specials))
+    accepted.add("".join("\ufffd" * length if spoilt else said for said, length, spoilt in runs))
     try:
         accepted.add(codecs.getincrementaldecoder("utf-8")().decode(vocabulary.raw(tokens, skip_specials)))
     except UnicodeDecodeError:
-        return _letters(text) in map(_letters, accepted)
+        return _letters(text) in map(_letters, accepted) or _has_letters_of(text, runs)
     return text in accepted
+
+
+def _runs(tokens: Sequence[int], vocabulary: Vocabulary, skip_specials: bool) -> Iterator[tuple[str, int, bool]]:
+    """Each run's text and length, and whether it is spoilt: one bad byte makes a whole run of fallback unreadable."""
+    spoken = (token for token in tokens if not (skip_specials and token in vocabulary.specials))
+    for falls_back, group in groupby(spoken, vocabulary.fallback.__contains__):
+        run = list(group)
+        said = vocabulary.text(run, skip_specials)
+        yield said, len(run), falls_back and "\ufffd" in said
+
+
+def _has_letters_of(text: str, runs: Sequence[tuple[str, int, bool]]) -> bool:
+    """A stream may have given out some letters of a run before it was spoilt."""
+    letters, reached = _letters(text), {0}
+    for said, _, spoilt in runs:
+        for letter in _letters(said):
+            reached = {at + 1 for at in reached if letters[at : at + 1] == letter} | (reached if spoilt else set())
+    return len(letters) in reached
 
 
 def _letters(text: str) -> str:

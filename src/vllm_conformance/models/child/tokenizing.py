@@ -22,6 +22,7 @@ CHAT_TEMPLATE = (
 # Tokens that straddle the parts of a JSON document, and that end inside a character, as real ones do.
 STRADDLING = ('{"', '":', '":"', '",', '","', '"}', '"]', '["', "},", "],", "10", "25", "99", ".5", "é", "€")
 LETTERS = " etaoinshrdlcb"
+FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def word_tokenizer(size: int) -> Any:
@@ -69,7 +70,7 @@ def read_vocabulary(tokenizer: Any, size: int) -> Vocabulary:
             return b""
         if byte_level:
             return name.encode() if token in added else bytes(byte_of[letter] for letter in name if letter in byte_of)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+        if FALLBACK.fullmatch(name):
             return bytes.fromhex(name[3:5])
         return str(tokenizer.convert_tokens_to_string([anchor, name]))[lead:].encode()
 
@@ -79,4 +80,5 @@ def read_vocabulary(tokenizer: Any, size: int) -> Vocabulary:
         frozenset(token for token, entry in added.items() if entry.special and token < size),
         tokenizer.eos_token_id,
         bool(tokenizer.chat_template),
+        frozenset(token for token, name in enumerate(names) if not byte_level and FALLBACK.fullmatch(name or "")),
     )
