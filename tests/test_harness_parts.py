@@ -143,6 +143,13 @@ def test_a_set_up_overrides_the_backend_which_overrides_the_suite():
     assert "kv_cache_memory_bytes" not in arguments
 
 
+@pytest.mark.parametrize(("positions", "length"), [(None, 2048), (4096, 2048), (1024, 1024)])
+def test_a_set_up_gets_no_more_positions_than_the_model_has(positions, length):
+    spec = EngineSpec(ROCM, built_in_models()["llama"], ROCM.mode("eager"), "bfloat16")
+    checkpoint = replace(Checkpoint("folder", 512, (), None, 64, None, (), frozenset()), max_length=positions)
+    assert spec.arguments(checkpoint, {"max_model_len": 2048}, False)["max_model_len"] == length
+
+
 def watched(prefill, *decodes):
     return [Run((), (Step(0, 0, 1, (prefill,)), *(Step(0, 1, 0, (signals,)) for signals in decodes)))]
 

@@ -134,6 +134,8 @@ class EngineSpec:
         if sizes.CACHE_SIZES.isdisjoint([*self.given.engine, *of_variant]):
             rows = (own | self.stated)["max_num_seqs"]
             own["kv_cache_memory_bytes"] = sizes.cache_bytes(checkpoint, tiny, self.dtype, length, rows)
+        if checkpoint.max_length and of_setup.get("max_model_len", 0) > checkpoint.max_length:
+            of_setup = {**of_setup, "max_model_len": checkpoint.max_length}
         return merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)
 
     def binding_arguments(self, asked: Mapping[str, Any], facts: EngineFacts) -> dict[str, Any]:
