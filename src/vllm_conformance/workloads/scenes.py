@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_conformance.engine.http.calls import Call
-from vllm_conformance.workloads.texts import Texts
+from vllm_conformance.workloads.texts import TOP_BIAS, Texts
 
 LETTERS = frozenset(b"abcdefghijklmnopqrst")
 
@@ -13,10 +13,11 @@ LETTERS = frozenset(b"abcdefghijklmnopqrst")
 def scenes(texts: Texts, route: str) -> list[Call]:
     texts.require_any_text()
     vocabulary = texts.vocabulary
-    eos, (third,) = vocabulary.eos or 0, vocabulary.spelling("z")
-    special = min(vocabulary.specials - {eos}, default=eos)
+    eos, (opening, third), taken = vocabulary.eos or 0, vocabulary.spelling("xz"), texts.in_every_prompt(route)
+    special = min(vocabulary.specials - {eos} - taken, default=eos)
     # A token of two letters, inside which a stop string can end.
-    pair = next(piece for piece in vocabulary.ids if len(piece) == len(LETTERS.intersection(piece)) == 2)
+    pairs = (piece for piece in vocabulary.ids if len(piece) == len(LETTERS.intersection(piece)) == 2)
+    pair = next(piece for piece in pairs if vocabulary.ids[piece] not in taken)
     token, first, second = vocabulary.ids[pair], chr(pair[0]), chr(pair[1])
 
     def scene(*parts: str | int, stop: list[str] | None = None, **settings: Any) -> Call:
@@ -24,7 +25,8 @@ def scenes(texts: Texts, route: str) -> list[Call]:
 
     plain = [scene("x€y"), scene("é😀"), scene("x€", max_tokens=3), scene("x", max_tokens=1), scene("x", special, "y")]
     stopping = [
-        scene("xy", eos, "z", ignore_eos=False),
+        # Most templates hold the last token, so it is kept back by a minimum and not by the penalty.
+        texts.call(route, 3, 4, logit_bias={eos: TOP_BIAS, opening: TOP_BIAS / 2}, min_tokens=2, ignore_eos=False),
         scene("xyzw", stop_token_ids=(third,)),
         scene("uvwxyz", stop=["wx"]),
         scene("uvwxyz", stop=["yz"]),

@@ -51,6 +51,11 @@ class Texts:
         messages = [{"role": "user", "content": content}]
         return Call(Request(self._reference.tokenize(messages), max_tokens, **settings), route, stream, messages)
 
+    def in_every_prompt(self, route: str) -> frozenset[int]:
+        """The chat template's own tokens. The penalty reaches them, so they cannot be dictated."""
+        messages = [{"role": "user", "content": PROMPT_LETTERS}]
+        return frozenset(self._reference.tokenize(messages) if route in CONVERSING_ROUTES else ())
+
     def dictated(self, route: str, *parts: str | int, stream: bool = False, **settings: Any) -> Call:
         """A call that gives these texts and tokens in turn: at most six tokens, all different.
 
@@ -65,7 +70,10 @@ class Texts:
             "logit_bias": self.ladder(script),
             "repetition_penalty": 50.0,
         }
-        return self.call(route, 3, stream=stream, **dictation | settings)
+        call = self.call(route, 3, stream=stream, **dictation | settings)
+        if not set(script).isdisjoint(call.request.prompt):
+            raise Unsupported("The model's chat template holds a token that the check must dictate.")
+        return call
 
     def banning(self, letter: str, next_best: str) -> list[dict[str, Any]]:
         """Settings under which a bad word decides the output; none if vLLM would read the word as another token."""
