@@ -8,9 +8,9 @@ from vllm_conformance.api import (
     Setup,
     Stage,
     Unsupported,
+    assert_nothing_compiled,
     assert_right_at_each_length,
     assert_served_right,
-    compiled_names,
     features,
     ignored_option,
     measure,
@@ -149,13 +149,4 @@ def test_recompile(engine, workloads, variant):
             serve_together(engine, batch)
         else:
             engine.generate(batch, keep_prefixes=True)
-    compiled = engine.compilations()
-    measure("compilations", len(compiled))
-    require(
-        not compiled,
-        f"Large shapes compiled: {compiled_names(compiled)}.",
-        "The engine is wrong; the limit is none.",
-        *map(str, compiled[:8]),
-    )
-    blind = engine.blind_probes()
-    witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)
+    assert_nothing_compiled(engine.compilations(), "Large shapes compiled", engine.blind_probes)

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from pathlib import Path
 
-from vllm_conformance.api import Setup, measure, require, requirement, scan_paths, witness
+from vllm_conformance.api import Setup, measure, require, require_none, requirement, scan_paths, witness
 
 # The check wraps the layers itself, between two passes of one engine.
 UNWRAPPED = Setup("unwrapped", uncompiled=True)
@@ -87,11 +87,6 @@ def test_installed_source(engine):
 def assert_no_class_test(paths):
     result = scan_paths(paths)
     measure("files", result.files)
-    # One line, so that a known failure that quotes it cannot hide another file.
-    files = sorted({finding.path.as_posix().rpartition("/models/")[2] for finding in result.findings})
-    require(
-        not files,
-        f"Model source tests the class of a layer in: {', '.join(files)}.",
-        *map(str, result.findings),
-    )
+    files = (finding.path.as_posix().rpartition("/models/")[2] for finding in result.findings)
+    require_none(files, "Model source tests the class of a layer in", *map(str, result.findings))
     witness(f"all model source was read; not {result.unreadable}", result.files and not result.unreadable)

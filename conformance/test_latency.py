@@ -31,7 +31,7 @@ def time_shape(server, workloads, kind, rows, length, output):
     """Each serving has other tokens, or the prefix cache would make the repeats quick."""
     servings = []
     for _ in range(1 + REPEATS):
-        request = workloads.request(length, output, **settings_of(kind, workloads))
+        request = workloads.within_warmup(workloads.request(length, output, **settings_of(kind, workloads)))
         others = tuple(workloads.tokens(length) for _ in range(rows - 1))
         servings.append(server.timed(Call(request, more_prompts=others)))
         witness("the request was served", all(done.tokens for done in completions_of(servings[-1][0])))

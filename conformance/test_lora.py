@@ -132,7 +132,7 @@ def test_mode(engine, reference, workloads):
     """With LoRA on, the requested mode MUST still serve the requests."""
     [adapter] = adapters(reference, 81)
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches(adapter=adapter)]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
     prompts = short_prompts(workloads)
     plain, adapted = (engine.generate([Request(each, 10, adapter=own) for each in prompts]) for own in (None, adapter))
     require(
@@ -142,11 +142,9 @@ def test_mode(engine, reference, workloads):
     )
 
 
-@requirement("head", setup=LORA, where=lambda scope: scope.model.name == "llama")
+@requirement("head", setup=features.LORA_ON_HEAD, where=lambda scope: scope.model.name == "llama")
 def test_head(engine, reference, workloads):
     """An adapter MUST act on the output layer too."""
-    # Full slots are the subject of `mixed`. Whether they were full here would depend on the checks that ran before.
-    engine.untouched()
     batch = [reference.adapter("head", 85, 85, adapts_head=True), None]
     serve(engine, reference, workloads, short_prompts(workloads), [batch])
 

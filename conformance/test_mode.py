@@ -17,7 +17,7 @@ from vllm_conformance.api import (
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
 
 
 @requirement("images", inside=True, where=for_models_that_are("vision"))
@@ -25,7 +25,7 @@ def test_images(engine, pictures):
     """With images too, the language model MUST run in the requested mode or a declared fallback."""
     batches = [[pictures.request(3, pictures.new(), 2, logprobs=None) for _ in range(rows)] for rows in (1, 3)]
     assert_mode_ran(
-        [engine.generate(batch, watch=True) for batch in batches], engine.backend, engine.mode, engine.traits
+        [engine.generate(batch, watch=True) for batch in batches], engine.backend, engine.mode, engine.served_traits
     )
 
 

@@ -85,7 +85,7 @@ def test_sampling(engine, reference, workloads):
 def test_mode(engine, workloads):
     """The requested mode MUST serve the requests on both ranks."""
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
 
 
 @requirement("recompile", setup=features.TWO_RANKS, stage=Stage.UNTOUCHED_ENGINE, inside=True)

@@ -14,10 +14,20 @@ from vllm_conformance.api import (
 )
 
 KINDS = ("plain", "sampled", "penalties", "logprobs")
+MORE_LOGPROBS = "more logprobs"
+
+
+def stands_for_the_rest(cell):
+    """A sampler sees logits and not the model, so one built-in model shows what it compiles."""
+    return cell.mode.name == cell.backend.default_mode and (cell.model.name == "llama" or not cell.model.recipe)
 
 
 def traffic(engine, workloads, kind):
     """The first request of a kind, and the batches that follow it."""
+    if kind == MORE_LOGPROBS:
+        most = workloads.logprobs(prompt=True)
+        counts = [{name: each and min(each, count) for name, each in most.items()} for count in range(1, 21)]
+        return {"first": [[workloads.request(6, 2, **settings)] for settings in counts]}
     settings = {
         "plain": {},
         "sampled": {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
@@ -32,8 +42,11 @@ def traffic(engine, workloads, kind):
         shapes.append([(2, 8)] * engine.facts.max_sequences)
     if workloads.reach > 1024:
         shapes += [[(workloads.reach // share - 8, 3)] for share in (3, 1)]
-    later = [[workloads.request(*shape, **settings) for shape in batch] for batch in shapes]
-    return {"first": [[workloads.request(6, 3, **settings)]], "later": later}
+    *later, first = (
+        [workloads.within_warmup(workloads.request(*shape, **settings)) for shape in batch]
+        for batch in (*shapes, [(6, 3)])
+    )
+    return {"first": [first], "later": later}
 
 
 def survey(engine, workloads):
@@ -45,7 +58,7 @@ def survey(engine, workloads):
     def send():
         engine.untouched()
         seen = {"limit hits": set(), "layers": [], "failure": None}
-        for kind in KINDS:
+        for kind in (*KINDS, MORE_LOGPROBS) if stands_for_the_rest(engine) else KINDS:
             phases = traffic(engine, workloads, kind)
             try:
                 for phase, batches in phases.items():
@@ -88,6 +101,12 @@ def test_first(engine, workloads, variant):
 def test_later(engine, workloads, variant):
     """Once this kind has been served, new batch sizes, new lengths and growing histories MUST compile nothing."""
     judge(engine, workloads, variant, "later", "New batch sizes or lengths compiled")
+
+
+@requirement("more-logprobs", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=stands_for_the_rest)
+def test_more_logprobs(engine, workloads):
+    """Once logprobs have been served, a request for another number of them MUST compile nothing."""
+    judge(engine, workloads, MORE_LOGPROBS, "first", "Another number of logprobs compiled")
 
 
 def warms_up_its_own_images(scope):
@@ -136,5 +155,5 @@ def test_depth(engine, reference, workloads):
     witness("a kind of layer repeats", repeats)
     witness(
         "the layers were compiled one by one",
-        engine.backend.fallback(engine.mode, engine.traits) or any(layer.graphs for layer in layers),
+        engine.backend.fallback(engine.mode, engine.served_traits) or any(layer.graphs for layer in layers),
     )

@@ -341,7 +341,7 @@ def test_compile_cache(engine, reference, workloads):
     changed = engine.restarted().generate(requests)
     assert_served_right(reference.audit(changed))
     saved = sum(rank.models_saved for rank in engine.facts.ranks)
-    compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.traits)
+    compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.served_traits)
     if not saved and (compiles_otherwise or not workloads.allows("compile-cache")):
         raise Unsupported(
             f"Backend {engine.backend.name} declares that mode {engine.mode.name} keeps no model in vLLM's cache."

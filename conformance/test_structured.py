@@ -23,6 +23,7 @@ from vllm_conformance.api import (
     measure,
     note,
     require,
+    require_none,
     requirement,
     tempted,
     witness,
@@ -126,8 +127,7 @@ def assert_keywords_hold(engine, reference, workloads, texts, group):
         (refused if done.finish_reason == REFUSED else finished if done.finish_reason == "stop" else set()).add(name)
     if refused:
         note(f"vLLM refuses some schemas with {', '.join(sorted(refused))}")
-    # One line, so that a known failure that quotes it cannot hide another keyword.
-    require(not broken, f"An accepted schema was broken: {', '.join(sorted(broken))}.", *broken.values())
+    require_none(broken, "An accepted schema was broken", *broken.values())
     served = tuple(done for done in run.completions if done.finish_reason != REFUSED)
     measure("documents", len(served))
     if served:

@@ -21,6 +21,7 @@ from vllm_conformance.oracle.assertions import (
     assert_served_right,
     pooled_tally,
     require,
+    require_none,
     witness_exposes,
 )
 from vllm_conformance.oracle.beams import search_beams
@@ -33,7 +34,6 @@ from vllm_conformance.oracle.proofs import (
     assert_mode_ran,
     assert_nothing_compiled,
     assert_pooled_in_mode,
-    compiled_names,
     repeated_layers,
 )
 from vllm_conformance.oracle.replies import assert_stream_joins, audit_replies, choices_of, text_of
@@ -96,7 +96,6 @@ __all__ = [
     "breach",
     "choices_of",
     "combinations",
-    "compiled_names",
     "completions_of",
     "deployments",
     "explore",
@@ -113,6 +112,7 @@ __all__ = [
     "read_schedule",
     "repeated_layers",
     "require",
+    "require_none",
     "require_together",
     "requirement",
     "scan_paths",

@@ -59,11 +59,11 @@ def _load(name: str, target: str) -> Backend:
 
 
 def backend_for(platform_classes: Sequence[str]) -> Backend | None:
-    """The declaration for a platform, given the qualified names in its class's MRO; None for no platform."""
+    """The declaration for a platform, given the qualified names of its class and its bases; None for no platform."""
     if not platform_classes or platform_classes[0] == NO_PLATFORM:
         return None
     backends = known_backends()
-    # A subclass from another package is another vendor's device, whatever code it borrows.
+    # A subclass from another package may be another vendor's device, so its base's backend runs only if it is named.
     package = platform_classes[0].partition(".")[0]
     for platform in platform_classes:
         for backend in backends.values():

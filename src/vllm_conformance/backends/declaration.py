@@ -154,6 +154,7 @@ class Provision:
     env: Mapping[str, str] = field(default_factory=dict)
     # The prefill budget must be a multiple of this, and of the chunk in which the model updates its state.
     budget_multiple: int = 1
+    needs: tuple[Need, ...] = ()
 
     def __post_init__(self) -> None:
         require_known("trait", [self.trait], TRAITS)
@@ -187,7 +188,8 @@ class Fallback:
 
     trait: str
     modes: tuple[str, ...]
-    to: str
+    # The name of one of the backend's modes, or a mode that cannot be asked for.
+    to: str | Mode
     reason: str
 
     def __post_init__(self) -> None:
@@ -197,7 +199,7 @@ class Fallback:
 @dataclass(frozen=True)
 class Backend:
     name: str
-    # Qualified names of vLLM platform classes. Each covers its subclasses in the same package.
+    # Qualified names of vLLM platform classes. Each covers its aliases and its subclasses.
     platforms: tuple[str, ...]
     modes: tuple[Mode, ...]
     default_mode: str
@@ -236,7 +238,8 @@ class Backend:
     def __post_init__(self) -> None:
         names = [mode.name for mode in self.modes]
         named = [self.default_mode, *filter(None, [self.baseline])]
-        named += [name for fallback in self.fallbacks for name in (*fallback.modes, fallback.to)]
+        named += [name for fallback in self.fallbacks for name in fallback.modes]
+        named += [fallback.to for fallback in self.fallbacks if isinstance(fallback.to, str)]
         head_sizes = self.limits.head_sizes or (PORTABLE_HEAD_SIZE,)
         rules = {
             "its name must be a lower-case identifier, as it becomes a pytest marker": (
@@ -278,6 +281,9 @@ class Backend:
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
         return next((each for each in self.fallbacks if each.trait in traits and mode.base_name in each.modes), None)
+
+    def served_as(self, fallback: Fallback) -> Mode:
+        return self.mode(fallback.to) if isinstance(fallback.to, str) else fallback.to
 
     def provisions_for(self, traits: Collection[str]) -> list[Provision]:
         return [each for each in self.provisions if each.trait in traits]

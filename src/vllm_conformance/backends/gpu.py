@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from vllm_conformance.backends.common import (
+    ANY_GRAPH,
     COMPILED_PREFILL,
     GRAPHS,
     INDUCTOR,
@@ -17,7 +18,17 @@ from vllm_conformance.backends.common import (
     VLLM_DYNAMO,
     module_needed,
 )
-from vllm_conformance.backends.declaration import DTYPES, Backend, Fallback, Gap, Limits, Mode, Proof, Variant
+from vllm_conformance.backends.declaration import (
+    DTYPES,
+    Backend,
+    Fallback,
+    Gap,
+    Limits,
+    Mode,
+    Proof,
+    Provision,
+    Variant,
+)
 
 GRAPH_MODES = ("compile", "piecewise", "graphs")
 
@@ -58,6 +69,13 @@ MODES = (
     ),
 )
 
+WITHOUT_COMPILER = "vLLM gives this architecture breakable graphs in place of compilation"
+BREAKABLE = Mode("breakable-graphs", Proof(any_of=("python-layers", *ANY_GRAPH)), REPLAYED)
+BY_DESIGN_UNCOMPILED = (
+    Fallback("breakable-graphs", ("compile", "piecewise"), BREAKABLE, WITHOUT_COMPILER),
+    Fallback("breakable-graphs", ("stock",), "eager", WITHOUT_COMPILER),
+)
+
 NO_FLOAT32_KERNEL = (
     Gap("vLLM's LoRA kernels take 16-bit floats only", capability="lora", dtype="float32"),
     Gap("vLLM's kernels for latent attention take 16-bit floats only", trait="mla", dtype="float32"),
@@ -68,14 +86,15 @@ NO_FLOAT32_KERNEL = (
 TRITON_ATTN = Variant("triton-attn", {"attention_backend": "TRITON_ATTN"}, not_for=("mla",))
 # Here vLLM sizes the cache. A size in bytes turns off the extensible cache, which is its default from 0.35 on.
 DEFAULT_CACHE = Variant("default-cache", SMALL_MEMORY_SHARE)
+AITER, USE_AITER = module_needed("aiter", "AMD's AITER kernels"), {"VLLM_ROCM_USE_AITER": "1"}
 
 
 def _aiter(attention: str, **scope: tuple[str, ...]) -> Variant:
     return Variant(
         attention.lower().replace("_", "-"),
         {"attention_backend": attention},
-        {"VLLM_ROCM_USE_AITER": "1"},
-        needs=(module_needed("aiter", "AMD's AITER kernels"),),
+        USE_AITER,
+        needs=(AITER,),
         dtypes=("bfloat16", "float16"),
         **scope,
     )
@@ -83,7 +102,6 @@ def _aiter(attention: str, **scope: tuple[str, ...]) -> Variant:
 
 CUDA = Backend(
     name="cuda",
-    # CudaPlatform is an alias of one of two subclasses, and so never appears in an MRO.
     platforms=("vllm.platforms.cuda.CudaPlatformBase",),
     modes=MODES,
     default_mode="compile",
@@ -97,6 +115,7 @@ CUDA = Backend(
             "graphs",
             "vLLM runs encoder inputs uncompiled, and replays only whole decode graphs for these models",
         ),
+        *BY_DESIGN_UNCOMPILED,
     ),
     limits=Limits(gaps=NO_FLOAT32_KERNEL),
     engine_args=SMALL_MEMORY_SHARE,
@@ -120,7 +139,10 @@ ROCM = replace(
             "eager",
             "vLLM sets enforce_eager for encoder-decoder models on ROCm",
         ),
+        *BY_DESIGN_UNCOMPILED,
     ),
+    # Except on gfx950, vLLM has no other kernel for sparse attention.
+    provisions=(Provision("sparse", USE_AITER, needs=(AITER,)),),
     device_env="HIP_VISIBLE_DEVICES",
     device_env_aliases=("CUDA_VISIBLE_DEVICES",),
     packages=("triton", "amdsmi", "amd-aiter"),
@@ -138,7 +160,7 @@ ROCM = replace(
 XPU = replace(
     CUDA,
     name="xpu",
-    platforms=("vllm.platforms.xpu.XPUPlatform",),
+    platforms=("vllm.platforms.xpu.XPUPlatform", "vllm.platforms.xpu.XPUPlatformBase"),
     # Up to vLLM 0.30, XPU captures no graph unless this is set.
     modes=tuple(
         replace(mode, env={"VLLM_XPU_ENABLE_XPU_GRAPH": "1"}) if mode.name in GRAPH_MODES else mode for mode in MODES

@@ -22,6 +22,8 @@ class OutOfTime(BaseException):
 
 class Outcome(Exception):
     status: ClassVar[Status]
+    # Where a failure is a list of things, such as functions that compiled: their names.
+    culprits: tuple[str, ...] = ()
 
     def is_like(self, other: Outcome) -> bool:
         return type(self) is type(other) and str(self).partition("\n")[0] == str(other).partition("\n")[0]

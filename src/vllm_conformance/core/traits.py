@@ -14,5 +14,7 @@ Trait = Literal[
     "quantized",
     "vision",
     "pooling",
+    # Only a booted engine shows this one: vLLM replays graphs of the model's Python code, and does not compile it.
+    "breakable-graphs",
 ]
 TRAITS: tuple[Trait, ...] = get_args(Trait)

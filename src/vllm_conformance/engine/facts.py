@@ -33,7 +33,13 @@ class Stack:
     server_command: tuple[str, ...] = ()
     # Empty where the devices count from 0.
     device_ids: tuple[str, ...] = ()
-    # What some mode needs and this stack lacks.
+    # In bytes; 0 where the platform does not say.
+    device_memory: int = 0
+    # The names that an engine takes; empty for an endpoint.
+    engine_arguments: frozenset[str] = frozenset()
+    # How many `logprobs` and `prompt_logprobs` vLLM's own warmup asks for; empty where it does not say.
+    warmed_logprobs: dict[str, int] = field(default_factory=dict)
+    # What some mode or kind of model needs and this stack lacks.
     unmet_needs: tuple[str, ...] = ()
     # What stands in for the device; empty on real hardware.
     rehearsal: str = ""
@@ -153,6 +159,9 @@ class EngineFacts:
     capture_sizes: tuple[int, ...] = ()
     # The platform's own words for each capability that it refuses in a request.
     refused: dict[str, str] = field(default_factory=dict)
+    # vLLM's own words for each field of a request that it refuses because this engine speculates.
+    refused_fields: dict[str, str] = field(default_factory=dict)
+    breakable_graphs: bool = False
     # What the suite changed in this engine, by name.
     changes: dict[str, str] = field(default_factory=dict)
     # The arguments that the engine was given.

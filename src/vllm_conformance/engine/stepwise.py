@@ -32,7 +32,7 @@ class StepwiseDriver(Driver):
 
     def ask(self, question: Question[Value]) -> Value:
         with self.launch.progress.during("serving", f"waiting for {self.launch.name}") as waiting:
-            return self._child.ask(question, self.launch.step_timeout, waiting)
+            return self._child.ask(question, self.launch.step_timeout, waiting, self.launch.boot_timeout)
 
     def end(self, gently: bool) -> None:
         self._child.end(gently)

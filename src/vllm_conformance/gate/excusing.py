@@ -19,7 +19,8 @@ def excuse(report: Report, known: KnownFailures, standard_cases: Callable[[str],
         for case in cases:
             if standing(case) == "known" or str(case.get("problem")).startswith("flaky"):
                 continue
-            judged = here.judge(case["id"], case["status"], case["message"], version, device, today, error_size(case))
+            size, culprits = error_size(case), case.get("culprits") or ()
+            judged = here.judge(case["id"], case["status"], case["message"], version, device, today, size, culprits)
             if judged.known or judged.problem:
                 case.update(vars(judged))
         whole = standard_cases(backend) if any(entry.is_scope for entry in here.entries) else ()

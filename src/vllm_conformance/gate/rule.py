@@ -14,7 +14,15 @@ from vllm_conformance.gate.coverage import (
     revisions_run,
     shortfalls,
 )
-from vllm_conformance.gate.verdict import by_cause, caveats, omissions, surprises
+from vllm_conformance.gate.verdict import (
+    FIXED_UPSTREAM,
+    by_cause,
+    caveats,
+    fixed_upstream,
+    implementations,
+    omissions,
+    surprises,
+)
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import to_json
 from vllm_conformance.results.ruling import Answer, Ruling, Section
@@ -52,12 +60,14 @@ def rule(
         Section("Unexpected", unexpected, fails=True),
         *(_against_baseline(baseline, comparison) if comparison else ()),
         Section("Failures by cause", _causes(reports), fails=False),
+        Section(FIXED_UPSTREAM, fixed_upstream(reports), fails=False),
         Section("Not proved", [*omissions(reports), *not_proved(reports)], fails=False),
         Section(
             "Notes",
             [
                 *_dates(reports),
                 *_differing_releases(reports),
+                *implementations(reports),
                 *_argument_notes(reports),
                 *_of_format_1([*reports, *baseline]),
             ],

@@ -17,6 +17,7 @@ _PROVING = ("pass", "fail", "crash", "timeout")
 _MOST_CASES_LISTED = 200
 _READ_SOURCE = ("/dispatch.source", "/dispatch.installed-source")
 ENDPOINT_ONLY = "covers an endpoint only"
+FIXED_UPSTREAM = "Fixed upstream, or not met on this stack"
 NOTHING_PROVED = "nothing was proved: no case got an answer from an engine"
 
 
@@ -51,6 +52,17 @@ def omissions(reports: Sequence[Report]) -> list[str]:
         *([f"no case ran on {some_of(models)}"] if models else []),
         *([f"stopped while running: {some_of(stopped)}"] if stopped else []),
     ]
+
+
+def implementations(reports: Sequence[Report]) -> list[str]:
+    """Whose model code served: vLLM's own, or Transformers' with vLLM's layers put into it."""
+    owners = {"vllm": "vLLM's or its plugin's own code", "transformers": "Transformers' code"}
+    models: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for boot in (boot for report in reports for boot in report.of_type("boot")):
+        if boot.get("driver") == "stepwise" and (kind := (boot.get("resolved") or {}).get("model_implementation")):
+            backend, model, *_ = f"{boot['cell']}/".split("/")
+            models[backend, owners.get(str(kind), str(kind))][model] = None
+    return [f"{backend}: {owner} served {', '.join(names)}" for (backend, owner), names in sorted(models.items())]
 
 
 def proves_something(cases: Iterable[Record]) -> bool:
@@ -138,6 +150,14 @@ def by_cause(cases: Iterable[Record]) -> dict[str, list[Record]]:
         )
         groups[f"known: {case.get('reason') or words}" if standing(case) == "known" else words].append(case)
     return dict(sorted(groups.items(), key=lambda group: (group[0].startswith("known: "), -len(group[1]))))
+
+
+def fixed_upstream(reports: Sequence[Report]) -> list[str]:
+    """The faults of vLLM that the suite ships, and that cases have passed in spite of."""
+    ids: defaultdict[str, list[str]] = defaultdict(list)
+    for case in (case for report in reports for case in report.cases if case.get("fixed")):
+        ids[case["fixed"]].append(case["id"])
+    return [f"{reason}: {some_of(passed)} passed" for reason, passed in ids.items()]
 
 
 def surprises(reports: Sequence[Report]) -> list[str]:

@@ -119,19 +119,24 @@ class Combination:
     def _serve(self, engine: Engine, setup: Setup, kinds: Collection[str]) -> None:
         workloads, reference = self.workloads.anew(engine), engine.reference
         batches = Rush(workloads, reference, engine.facts, kinds).batches()
+        warmed = [[workloads.within_warmup(request) for request in batch] for batch in batches]
         if COMPILE_PROBES in kinds:
             engine.compilations()
-        audit = [entry for batch in batches for entry in reference.audit(engine.generate(batch))]
+            runs = [engine.generate(batch) for batch in warmed]
+            compiled = engine.compilations()
+        if COMPILE_PROBES not in kinds or warmed != batches:
+            runs = [engine.generate(batch) for batch in batches]
+        audit = [entry for run in runs for entry in reference.audit(run)]
         assert_served_right(audit)
         assert_each_distributed_right(audit)
         evidence.measure("preemptions", sum(run.counters.get("vllm:num_preemptions", 0) for run in engine.runs))
         if SHARED in kinds:  # Without it, a connector has nothing to load.
             setup.require_shown_in(engine.runs)
         if COMPILE_PROBES in kinds:
-            assert_nothing_compiled(engine.compilations(), "The busy workload compiled", engine.blind_probes)
+            assert_nothing_compiled(compiled, "The busy workload compiled", engine.blind_probes)
         if MODE_PROOF in kinds:
             runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()[:2]]
-            assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+            assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
 
     def _smallest(self, names: Sequence[str], kinds: Sequence[str], failure: Outcome) -> tuple[list[str], Outcome]:
         """Features first, as each that goes makes the later boots quicker."""
@@ -157,4 +162,6 @@ class Combination:
 
     def _named(self, parts: Sequence[str], failure: Outcome) -> Outcome:
         evidence.meeting("wrong", parts)
-        return type(failure)(f"{headline(parts)}\n{failure}")
+        named = type(failure)(f"{headline(parts)}\n{failure}")
+        named.culprits = failure.culprits
+        return named

@@ -12,7 +12,6 @@ from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.core.errors import (
     NO_INSIDE,
-    NOT_WITH_SPECULATION,
     Blocked,
     Crash,
     EngineFailure,
@@ -96,6 +95,19 @@ class Engine:
         return self.checkpoint.traits
 
     @property
+    def served_traits(self) -> frozenset[str]:
+        """With those that only the booted engine shows."""
+        return self.traits | ({"breakable-graphs"} if self.facts.breakable_graphs else set())
+
+    @property
+    def warmed_logprobs(self) -> Mapping[str, int]:
+        return self._lab.stack().warmed_logprobs
+
+    def takes(self, argument: str) -> bool:
+        """Whether the installed vLLM has this engine argument."""
+        return argument in self._lab.stack().engine_arguments
+
+    @property
     def chosen(self) -> dict[str, Any]:
         """The arguments of the user, the recipe and the backend's variant."""
         return self._spec.chosen
@@ -144,8 +156,9 @@ class Engine:
         """Serve the requests. The options are those of `protocol.Generate`."""
         if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
             raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
-        if any(request.logit_bias or request.min_p for request in requests) and self.facts.speculation_method:
-            raise Unsupported(NOT_WITH_SPECULATION)
+        for name, words in self.facts.refused_fields.items():
+            if any(name in request.settings() for request in requests):
+                raise Unsupported(f"The installed vLLM refuses {name} under speculation.\n{words}")
         if any(request.structured_outputs for request in requests):
             require_no_reasoning(self.chosen)
         self._require_watchable(watch)

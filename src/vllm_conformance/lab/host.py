@@ -97,6 +97,8 @@ def absence(backend: Backend, stack: Stack) -> str | None:
     # Any plugin can be run as if it had no declaration.
     if active and backend.name == "generic" and not stack.platform_classes[0].startswith("vllm."):
         return None
+    if active and active.name == "generic" and not set(backend.platforms).isdisjoint(stack.platform_classes):
+        return None
     if stack.import_error:
         return f"vLLM does not import: {stack.import_error}"
     if not active:

@@ -29,7 +29,7 @@ from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.given import rounding_for, unfollowed
 from vllm_conformance.lab.history import Sent
 from vllm_conformance.lab.host import Host, absence
-from vllm_conformance.lab.limits import refusal_in, require_mode_offered, require_servable
+from vllm_conformance.lab.limits import refusal_in, require_mode_offered, require_options, require_servable
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.sizes import MAX_LENGTH
 from vllm_conformance.lab.spec import EngineSpec
@@ -144,8 +144,10 @@ class Lab:
         if spec.name in self._failed_boots:
             raise self._failed_boots[spec.name].with_traceback(None)
         checkpoint = self.reference(spec).checkpoint
-        require_servable(spec, checkpoint)
-        arguments = spec.arguments(checkpoint, of_setup(), self.settings.trust_remote_code)
+        require_servable(spec, checkpoint, self.stack())
+        own = of_setup()
+        require_options(own, self.stack())
+        arguments = spec.arguments(checkpoint, own, self.settings.trust_remote_code, self.stack().device_memory)
         self.stop()
         self.boots += 1
         self._running = running = self._start(spec, arguments, spec.switches(checkpoint))

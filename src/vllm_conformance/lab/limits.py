@@ -77,8 +77,16 @@ def require_equipped(spec: EngineSpec, stack: Stack) -> None:
         )
 
 
-def require_servable(spec: EngineSpec, checkpoint: Checkpoint) -> None:
+def require_options(names: Collection[str], stack: Stack) -> None:
+    if absent := sorted(set(names) - stack.engine_arguments):
+        raise Unsupported(f"The installed vLLM has no engine argument {', '.join(absent)}.")
+
+
+def require_servable(spec: EngineSpec, checkpoint: Checkpoint, stack: Stack) -> None:
     backend, variant, head_size = spec.backend, spec.mode.variant, checkpoint.head_size
+    for provision in backend.provisions_for(checkpoint.traits):
+        if unmet := [need.what for need in provision.needs if need.what in stack.unmet_needs]:
+            raise Unsupported(f"A {provision.trait} model needs {unmet[0]}, which this stack does not have.")
     if variant and (traits := checkpoint.traits.intersection(variant.not_for)):
         raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
     if (types := backend.limits.model_types) and checkpoint.model_type not in types:

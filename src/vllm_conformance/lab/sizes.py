@@ -11,8 +11,11 @@ LARGE_SEQUENCES, LARGE_CHUNK = 512, 2048
 LONG_CONTEXT = {"smoke": 2**13, "standard": 2**13, "release": 2**15}
 BEYOND = 256
 TINY_KV_CACHE_BYTES, REAL_KV_CACHE_BYTES = 2**27, 2**31
+SHARE = "gpu_memory_utilization"
+# The device's runtime, graphs and workspaces take several GiB, however small the model is.
+LEAST_DEVICE_BYTES, LARGEST_SHARE = 6 * 2**30, 0.9
 # With one of these, the user or a variant sizes the cache.
-CACHE_SIZES = {"gpu_memory_utilization", "num_gpu_blocks_override"}
+CACHE_SIZES = {SHARE, "num_gpu_blocks_override"}
 TOKENS_A_ROW = 160
 MOST_IMAGES, ROOM_FOR_REAL_IMAGES = 3, 2**13
 
@@ -61,3 +64,7 @@ def cache_bytes(checkpoint: Checkpoint, tiny: bool, dtype: str, length: int, row
     least = TINY_KV_CACHE_BYTES * -(-rows // MAX_SEQUENCES) if tiny else REAL_KV_CACHE_BYTES
     tokens = max(2 * length, rows * (TOKENS_A_ROW + checkpoint.encoder_length))
     return max(least, tokens * checkpoint.cache_values_per_token * (4 if dtype == "float32" else 2))
+
+
+def memory_share(declared: float, device_memory: int) -> float:
+    return max(declared, min(LARGEST_SHARE, round(LEAST_DEVICE_BYTES / device_memory, 2)))

@@ -112,7 +112,9 @@ class EngineSpec:
         multiples += [checkpoint.state_chunk] if max(multiples, default=1) > 1 else []
         return math.lcm(self.backend.limits.prompt_padding, *multiples)
 
-    def arguments(self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool) -> dict[str, Any]:
+    def arguments(
+        self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool, device_memory: int = 0
+    ) -> dict[str, Any]:
         length = min(self.length, checkpoint.max_length or self.length)
         tiny, of_task = bool(self.model.recipe), _task_arguments(checkpoint)
         stated, multiple = merged(of_task, self.stated, of_setup), self._budget_multiple(checkpoint)
@@ -136,13 +138,17 @@ class EngineSpec:
             own["kv_cache_memory_bytes"] = sizes.cache_bytes(checkpoint, tiny, self.dtype, length, rows)
         if checkpoint.max_length and of_setup.get("max_model_len", 0) > checkpoint.max_length:
             of_setup = {**of_setup, "max_model_len": checkpoint.max_length}
-        return merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)
+        arguments = merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)
+        if device_memory and sizes.SHARE in arguments and sizes.SHARE not in self.given.engine:
+            arguments[sizes.SHARE] = sizes.memory_share(arguments[sizes.SHARE], device_memory)
+        return arguments
 
     def binding_arguments(self, asked: Mapping[str, Any], facts: EngineFacts) -> dict[str, Any]:
         """Those of the arguments that the engine must keep as they are."""
         own = ["max_model_len", "max_num_seqs"]
         own += ["max_num_batched_tokens"] if facts.prefill_chunk else []
         binding = {name: asked[name] for name in own} | self.chosen
+        binding |= {sizes.SHARE: asked[sizes.SHARE]} if sizes.SHARE in binding else {}
         if self.mode.base_name != self.backend.default_mode and not self.backend.mode_asked_by(self.given.engine):
             # They were written for the default mode, and vLLM rightly drops them in another.
             return without(binding, dict.fromkeys(COMPILER_ARGUMENTS))

@@ -46,6 +46,14 @@ def require(holds: object, headline: str, *details: str) -> None:
         raise Nonconformance("\n".join([headline, *details]))
 
 
+def require_none(culprits: Iterable[str], headline: str, *details: str) -> None:
+    """The first line names them all, so that a known failure that quotes it cannot hide another."""
+    if names := tuple(sorted(set(culprits))):
+        failure = Nonconformance("\n".join([f"{headline}: {', '.join(names)}.", *details]))
+        failure.culprits = names
+        raise failure
+
+
 def errors_in(audit: Audit, phase: Phase) -> list[tuple[Completion, Errors]]:
     return [(entry.completion, errors) for entry in audit if (errors := getattr(entry, phase))]
 

@@ -11,7 +11,7 @@ from vllm_conformance.core import evidence
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.facts import Compiled, ServedLayer
-from vllm_conformance.oracle.assertions import require
+from vllm_conformance.oracle.assertions import require, require_none
 
 # An engine that schedules ahead computes nothing in its last steps.
 DRAINING_STEPS = 2
@@ -54,13 +54,13 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
     )
     evidence.measure("steps watched", len(steps))
     if fallback:
-        evidence.note(f"declared fallback to {fallback.to}: {fallback.reason}")
-        asked, mode = mode, backend.mode(fallback.to)
+        asked, mode = mode, backend.served_as(fallback)
+        evidence.note(f"declared fallback to {mode.name}: {fallback.reason}")
         # The two proofs may overlap, so the asked mode's shows nothing while the fallback's holds.
         require(
             not _lapses(mode, runs, traits) or _lapses(asked, runs, traits),
             "A declared fallback no longer happens.",
-            f"The declaration is wrong: it says {fallback.trait} models run in {fallback.to}, yet {asked.name} ran.",
+            f"The declaration is wrong: it says {fallback.trait} models run in {mode.name}, yet {asked.name} ran.",
         )
     lapses, watched = _lapses(mode, runs, traits), sum(len(step.signals) for step in steps)
     require(
@@ -84,15 +84,12 @@ def assert_pooled_in_mode(runs: Sequence[PoolingRun], mode: Mode) -> None:
     evidence.witness("steps were watched", ranks)
 
 
-def compiled_names(compiled: Sequence[Compiled]) -> str:
-    """Functions and kernels by name, the rest by compiler. Inductor goes without saying beside Dynamo.
-
-    One line, so that a known failure that quotes it cannot hide a second function.
-    """
+def _compiled_names(compiled: Sequence[Compiled]) -> set[str]:
+    """Functions and kernels by name, the rest by compiler. Inductor goes without saying beside Dynamo."""
     compilers = {each.compiler for each in compiled}
     by_name = {"dynamo", "triton"}
     names = {each.what.function.partition(" (")[0] for each in compiled if each.compiler in by_name}
-    return ", ".join(sorted(names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())))
+    return names | compilers - by_name - ({"inductor"} if "dynamo" in compilers else set())
 
 
 def assert_nothing_compiled(
@@ -100,9 +97,9 @@ def assert_nothing_compiled(
 ) -> None:
     evidence.measure("compilations", len(compiled))
     lines = list(Counter(map(str, compiled)).items())
-    require(
-        not compiled,
-        f"{headline}: {compiled_names(compiled)}.",
+    require_none(
+        _compiled_names(compiled),
+        headline,
         "The engine is wrong; the limit is none.",
         *(f"{line} ({times} times)" if times > 1 else line for line, times in lines[:8]),
     )

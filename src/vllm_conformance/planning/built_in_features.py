@@ -63,13 +63,23 @@ FEW_BLOCKS = Feature(
 )
 
 
+def _slots(count: int) -> dict[str, int]:
+    return {"enable_lora": True, "max_lora_rank": 8, "max_loras": count, "max_cpu_loras": count + 1}
+
+
 def _lora(name: str, slots: int) -> Feature:
-    arguments = {"enable_lora": True, "max_lora_rank": 8, "max_loras": slots, "max_cpu_loras": slots + 1}
-    return Feature(name, arguments, took_effect=lambda facts: facts.lora_slots == slots, needs=("lora",))
+    return Feature(name, _slots(slots), took_effect=lambda facts: facts.lora_slots == slots, needs=("lora",))
 
 
 LORA = _lora("lora", 3)
 ONE_LORA = _lora("one-lora", 1)
+# Where a release has this switch, the output layer takes no adapter without it, and gives no prompt logprobs with it.
+ADAPTS_HEAD = "enable_lora_embedding_modules"
+LORA_ON_HEAD = replace(
+    LORA,
+    name="lora-on-head",
+    engine_args=lambda plain: _slots(3) | ({ADAPTS_HEAD: True} if plain.takes(ADAPTS_HEAD) else {}),
+)
 
 
 def _drafted(runs: Sequence[Run]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+
+import psutil
 
 from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.paths import PACKAGE
@@ -30,6 +33,7 @@ BOOTSTRAP = (
     "import sys; sys.path = [p for p in sys.path if p] + [sys.argv[1]]; "
     "from vllm_conformance.process.launcher import main; main(sys.argv[2], *map(int, sys.argv[3:5]), sys.argv[5])"
 )
+COMPILERS = ("ninja", "nvcc", "hipcc", "icpx", "cc1plus", "ptxas")
 PLAIN_LAUNCHER = "vllm_conformance.process.launcher:LauncherService"
 
 
@@ -45,9 +49,11 @@ class Peer:
     def exit_status(self) -> int | None:
         raise NotImplementedError
 
-    def ask(self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None) -> Value:
+    def ask(
+        self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None, to_build: float = 0
+    ) -> Value:
         self.send(question)
-        return self.receive(question, deadline, waiting)
+        return self.receive(question, deadline, waiting, to_build)
 
     def send(self, question: Question[Value]) -> None:
         try:
@@ -55,9 +61,14 @@ class Peer:
         except OSError:
             raise self._death() from None
 
-    def receive(self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None) -> Value:
-        """Wait for the answer. The deadline is for silence: each heartbeat starts it again."""
-        heard = time.monotonic()
+    def receive(
+        self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None, to_build: float = 0
+    ) -> Value:
+        """Wait for the answer. The deadline is for silence: each heartbeat starts it again.
+
+        So does a compiler that is found at work then, for up to `to_build` seconds after the last heartbeat.
+        """
+        heard = beaten = time.monotonic()
         while True:
             waiting()
             if self.connection.poll(POLL_SECONDS):
@@ -68,14 +79,17 @@ class Peer:
                 if not isinstance(reply, Beat):
                     value: Value = reply.opened(question.value_type())
                     return value
-                heard = time.monotonic()
+                heard = beaten = time.monotonic()
             elif self.exit_status() is not None and not self.connection.poll():
                 # Its own children may hold the connection open.
                 raise self._death()
             elif time.monotonic() - heard > deadline:
+                if time.monotonic() - beaten < to_build and _runs_a_compiler(self.pid):
+                    heard = time.monotonic()
+                    continue
                 os.kill(self.pid, signal.SIGUSR1)  # It writes its stacks to the log.
                 time.sleep(POLL_SECONDS)
-                raise Timeout(f"The engine hung.\nIt was silent for {deadline:g} s.")
+                raise Timeout(f"The engine hung.\nIt was silent for {heard - beaten + deadline:.4g} s.")
 
     def _death(self) -> Crash:
         time.sleep(POLL_SECONDS)
@@ -85,6 +99,13 @@ class Peer:
             how = signal.strsignal(-status) or f"signal {-status}"
         hint = " Linux sends that signal when the host runs out of memory." if status == -signal.SIGKILL else ""
         return Crash(f"The engine's process died.\nCause: {how}.{hint}")
+
+
+def _runs_a_compiler(pid: int) -> bool:
+    """Without a warmup, a library such as FlashInfer builds its kernels inside a step, for minutes."""
+    with contextlib.suppress(psutil.Error):
+        return any(each.name() in COMPILERS for each in psutil.Process(pid).children(recursive=True))
+    return False
 
 
 def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:

@@ -83,6 +83,8 @@ class CaseLine(msgspec.Struct):
     reason: str | None = None
     link: str | None = None
     problem: str | None = None
+    fixed: str | None = None
+    culprits: list[str] | None = None
     reproduce: str | None = None
     log: str | None = None
     seconds: float | None = None

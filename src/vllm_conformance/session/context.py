@@ -73,12 +73,8 @@ class Context:
         shipped = [] if self.options["no-shipped-failures"] else sorted((FIXTURES / "known-failures").glob("*.toml"))
         if connector_in(self.selection.arguments) not in ("", "ExampleConnector"):
             shipped = [file for file in shipped if file.stem != "example-connector"]
-        self._all_known = load_known_failures([*own, *shipped])
+        self._all_known = load_known_failures(own, shipped)
         self.known = self._all_known.on_cpu(cpu_flags())
-        # The shipped failures were recorded on the suite's own engines, and another engine need not have them.
-        as_recorded = not (self.selection.arguments or self.selection.endpoint)
-        self.own_known = load_known_failures(own).on_cpu(cpu_flags())
-        self.expected = self.known if as_recorded else self.own_known
         self.set_aside = set_aside(self.selection.arguments)
 
     @cached_property

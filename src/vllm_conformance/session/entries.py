@@ -15,7 +15,7 @@ from vllm_conformance.session.context import Context
 
 def entry_records(context: Context, environments: Sequence[Record], directory: Path) -> Iterator[Record]:
     """The user cannot mend a shipped entry, so only their own are looked at."""
-    models = context.selection.models
+    models, written = context.selection.models, context.known.own
     own = tuple(model for model in models if model.name not in built_in_models())
     present = [(each["backend"], each["build"]["vllm"], each["device"]) for each in environments if each["backend"]]
 
@@ -25,13 +25,13 @@ def entry_records(context: Context, environments: Sequence[Record], directory: P
     def nameable(backend: str) -> list[str]:
         return [*cases_of(backend, "release"), *named_only(backend, models)]
 
-    if any(entry.is_scope for entry in context.own_known.entries):
+    if any(entry.is_scope for entry in written.entries):
         recorded = read_report(directory).cases
         for backend, version, device in {each[0]: each for each in present}.values():
-            yield from context.own_known.scopes(backend, recorded, cases_of(backend, "standard"), version, device)
+            yield from written.scopes(backend, recorded, cases_of(backend, "standard"), version, device)
     problems = (
         problem
         for backend, version, device in dict.fromkeys(present)
-        for problem in context.own_known.problems([backend], nameable, version, device, date.today())
+        for problem in written.problems([backend], nameable, version, device, date.today())
     )
     yield from ({"type": "problem", "message": problem} for problem in dict.fromkeys(problems))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import time
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from datetime import date
 from typing import Any
 
@@ -88,7 +88,7 @@ class Runner:
             pyfuncitem.obj(**{name: own[name] for name in inspect.signature(pyfuncitem.obj).parameters})
 
         def is_known(failure: Outcome) -> bool:
-            return self._judged(case, failure.status, str(failure)).known
+            return self._judged(case, failure.status, str(failure), failure.culprits).known
 
         is_named = self._context.known.may_fail_after_boot(str(case.id), stack().build["vllm"], stack().device)
         self._samples.take(SampledCase(case, given["engine"], check, is_known if is_named else None))
@@ -161,20 +161,22 @@ class Runner:
         files = [f"{checksum} {file}" for file, checksum in lab.stack().sources.items()]
         return [self._context.environment_record(backend), *([{"type": "sources", "files": files}] if files else [])]
 
-    def _judged(self, case: Case, status: Status, message: str) -> Judgement:
+    def _judged(self, case: Case, status: Status, message: str, culprits: Sequence[str]) -> Judgement:
         stack, size = self._context.lab.stack(), error_size({"measurements": self._evidence.measurements})
-        known = self._context.expected if status == "pass" else self._context.known
-        return known.judge(str(case.id), status, message, stack.build["vllm"], stack.device, date.today(), size)
+        where = (stack.build["vllm"], stack.device, date.today())
+        return self._context.known.judge(str(case.id), status, message, *where, size, culprits)
 
     def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
         status, message = _outcome(error)
+        culprits = error.culprits if isinstance(error, Outcome) else ()
         options, present = self._context.options, not self._context.lab.absence(case.backend)
         # No entry can excuse a backend that is not there.
-        judgement = self._judged(case, status, message) if present else Judgement()
+        judgement = self._judged(case, status, message, culprits) if present else Judgement()
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
         ]
+        occasional = {"meetings": self._evidence.meetings, "culprits": list(culprits), "fixed": judgement.fixed}
         return {
             "type": "case",
             "id": str(case.id),
@@ -196,7 +198,7 @@ class Runner:
             "measurements": self._evidence.measurements,
             # Passes are many, so only those whose subject is the error itself keep their plot.
             "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
-        } | ({"meetings": self._evidence.meetings} if self._evidence.meetings else {})
+        } | {name: value for name, value in occasional.items() if value}
 
 
 def _outcome(error: BaseException | None) -> tuple[Status, str]:

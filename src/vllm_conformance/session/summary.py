@@ -7,11 +7,14 @@ import shlex
 import pytest
 
 from vllm_conformance.gate.verdict import (
+    FIXED_UPSTREAM,
     NOTHING_PROVED,
     build_mismatches,
     by_cause,
     caveats,
     defects,
+    fixed_upstream,
+    implementations,
     judge_run,
     omissions,
     proves_something,
@@ -36,8 +39,14 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
         terminal.line(printable(f"{counted(len(ids), 'case')}: {reason}"))
         terminal.line(f"    {some_of(ids)}")
 
+    if fixed := fixed_upstream([report]):
+        terminal.section(FIXED_UPSTREAM.lower(), green=True)
+        terminal.line(printable("\n".join(fixed)))
+
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
+    for line in implementations([report]):
+        terminal.line(printable(line))
     for line in omissions([report]):
         terminal.line(printable(line), yellow=True)
     holds = judge_run(report).holds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,6 +39,8 @@ class Recipient(Protocol):
     def length(self) -> int: ...
     @property
     def chosen(self) -> Mapping[str, Any]: ...
+    @property
+    def warmed_logprobs(self) -> Mapping[str, int]: ...
 
 
 class Workloads:
@@ -63,9 +66,9 @@ class Workloads:
         """The longest sequence of the checks outside `context`, which alone goes on to the engine's limit."""
         return min(self._engine.length, MOST_REACH)
 
-    @property
-    def speculates(self) -> bool:
-        return bool(self._engine.facts.speculation_method)
+    def takes(self, field: str) -> bool:
+        """Whether the engine takes this field of a request."""
+        return field not in self._engine.facts.refused_fields
 
     @property
     def _most_logprobs(self) -> int:
@@ -97,6 +100,15 @@ class Workloads:
             evidence.note("no prompt logprobs on this backend")
             prompt = False
         return {"logprobs": count, "prompt_logprobs": count if prompt else None}
+
+    def within_warmup(self, request: Request) -> Request:
+        """The request with as many logprobs as vLLM's warmup asks for, as a kernel is specialised on their number."""
+        counts: dict[str, Any] = {
+            name: min(count, self._most_logprobs)
+            for name, count in self._engine.warmed_logprobs.items()
+            if getattr(request, name) and not (name == "logprobs" and request.logprob_token_ids)
+        }
+        return replace(request, **counts)
 
     def require_fit(self, requests: Sequence[Request]) -> None:
         """vLLM rightly refuses a request that does not fit, and that must not count as its crash."""

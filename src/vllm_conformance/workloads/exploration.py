@@ -92,9 +92,10 @@ def _schedules(workloads: Workloads) -> Any:
         "repetition_penalty": st.sampled_from([1.3, 2.0, 0.7]),
         "presence_penalty": st.sampled_from([1.0, -2.0]),
         "frequency_penalty": st.sampled_from([1.0, -1.0]),
-        **({} if workloads.speculates else {"logit_bias": st.tuples(st.tuples(token, st.sampled_from([5.0, -5.0])))}),
+        "logit_bias": st.tuples(st.tuples(token, st.sampled_from([5.0, -5.0]))),
         **{name: st.integers(1, most) for name, most in workloads.logprobs(prompt=True).items() if most},
     }
+    sampled, optional = ({name: each[name] for name in each if workloads.takes(name)} for each in (sampled, optional))
     temperature = {"temperature": st.sampled_from([1.0, 0.5, 2.0])}
     request = st.builds(
         lambda text, length, max_tokens, common, sampling: Request(text[:length], max_tokens, **common, **sampling),

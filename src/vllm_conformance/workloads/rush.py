@@ -51,13 +51,12 @@ class Rush:
         ruled_out = {
             "seed": not workloads.allows("seeds"),
             "allowed-token-ids": not workloads.allows("allowed-token-ids"),
-            **dict.fromkeys(("logit-bias", "min-p"), bool(facts.speculation_method)),
             # Only the word tokenizer gives the same tokens back from text.
             **dict.fromkeys(("bad-words", "stop"), self._reads),
             "prompt-logprobs": not workloads.allows("prompt-logprobs"),
             "images": not self._sees,
         }
-        self._kinds = {kind for kind in kinds if not ruled_out.get(kind)}
+        self._kinds = {kind for kind in kinds if not ruled_out.get(kind) and workloads.takes(kind.replace("-", "_"))}
         self._kinds -= set() if "temperature" in kinds else set(OF_SAMPLING)
 
     def batches(self) -> list[list[Request]]:

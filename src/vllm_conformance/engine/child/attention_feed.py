@@ -13,6 +13,7 @@ import torch
 
 from vllm_conformance.engine.child import vllm_api
 from vllm_conformance.engine.child.samples import Rounding, Sample, measured
+from vllm_conformance.engine.child.taps import Around, Taps
 from vllm_conformance.engine.facts import Sampled
 
 # Every request is made to say this token, which no prompt has, so a decoding row is told by its position alone.
@@ -37,14 +38,12 @@ class AttentionFeed:
         self._rows: list[tuple[int, int, int]] = []
         # By kind of step and request: each position's output.
         self._made: dict[tuple[str, int], dict[int, Any]] = {}
-        self._hooks = [
-            model.register_forward_pre_hook(self._begin, with_kwargs=True),
-            layer.register_forward_pre_hook(self._feed),
-            layer.register_forward_hook(self._keep),
-            model.logits_processor.register_forward_hook(self._dictate),
-        ]
+        self._taps = Taps()
+        self._taps.add(model, self._step)
+        self._taps.add(layer, self._attend)
+        self._taps.add(model.logits_processor, _dictate)
 
-    def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _step(self, forward: Around, *args: Any, **kwargs: Any) -> Any:
         rows = enumerate(zip(*(kwargs[name].flatten().tolist() for name in ("input_ids", "positions")), strict=True))
         self._rows = [
             (row, request, position)
@@ -52,30 +51,28 @@ class AttentionFeed:
             for request, (own, prompt, output) in enumerate(self._requests)
             if (token == own and position < prompt) or (token == SAID and prompt <= position < prompt + output)
         ]
+        return forward(*args, **kwargs)
 
-    def _feed(self, layer: Any, args: Any) -> Any:
+    def _attend(self, forward: Around, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         fed = []
-        for part, tensor in enumerate(args[:3]):
+        for part, tensor in enumerate((query, key, value)):
             rows = torch.zeros(tensor.numel() // self._given[0][part][0].numel(), *self._given[0][part].shape[1:])
             for row, request, position in self._rows:
                 rows[row] = self._given[request][part][position]
             fed.append(rows.view(tensor.shape).to(tensor))
-        return (*fed, *args[3:])
+        output = forward(*fed, *args, **kwargs)
+        self._keep(output)
+        return output
 
-    def _keep(self, layer: Any, args: Any, output: Any) -> None:
+    def _keep(self, output: Any) -> None:
         decoding = {position >= self._requests[request][1] for _, request, position in self._rows}
         kind = "mixed" if len(decoding) > 1 else "decode" if any(decoding) else "prefill"
-        rows = output.to("cpu", copy=True).reshape(-1, layer.num_heads, layer.head_size)
+        rows = output.to("cpu", copy=True).reshape(-1, self._layer.num_heads, self._layer.head_size)
         for row, request, position in self._rows:
             self._made.setdefault((kind, request), {})[position] = rows[row]
 
-    def _dictate(self, processor: Any, args: Any, logits: Any) -> None:
-        if logits is not None:
-            logits[..., SAID] = 1000
-
     def judged(self) -> list[Sampled]:
-        for hook in self._hooks:
-            hook.remove()
+        self._taps.remove()
         layer, samples = self._layer, []
         for (kind, request), made in self._made.items():
             what = (
@@ -86,6 +83,12 @@ class AttentionFeed:
             sample = Sample(what, vllm_api.operator_of(layer), [torch.stack(list(made.values()))], formula)
             samples.append(measured(sample, self._dtype))
         return samples
+
+
+def _dictate(forward: Around, *args: Any, **kwargs: Any) -> Any:
+    if (logits := forward(*args, **kwargs)) is not None:
+        logits[..., SAID] = 1000
+    return logits
 
 
 def _attended(given: Sequence[Any], positions: Any, kept: Rounding) -> list[Any]:

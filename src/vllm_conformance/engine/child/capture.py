@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from vllm_conformance.engine.child import vllm_api
+from vllm_conformance.engine.child.taps import Around, Taps
 
 LAYER = re.compile(r".*?\.\d+(?=\.|$)")
 
@@ -31,8 +33,15 @@ class Capture:
         # In the order in which they returned.
         self._calls: list[dict[str, Any]] = []
         self._open: list[dict[str, Any]] = []
-        self._hooks = [module.register_forward_pre_hook(self._enter, with_kwargs=True) for module in self._names]
-        self._hooks += [module.register_forward_hook(self._leave) for module in self._names]
+        self._taps = Taps()
+        for module in self._names:
+            self._taps.add(module, partial(self._record, module))
+
+    def _record(self, module: Any, forward: Around, /, *args: Any, **kwargs: Any) -> Any:
+        self._enter(module, args, kwargs)
+        output = forward(*args, **kwargs)
+        self._calls.append(self._open.pop() | {"outputs": _copies(output)})
+        return output
 
     def _enter(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if module is self._model:
@@ -61,12 +70,8 @@ class Capture:
             }
         )
 
-    def _leave(self, module: Any, args: Any, output: Any) -> None:
-        self._calls.append(self._open.pop() | {"outputs": _copies(output)})
-
     def save(self, file: Path) -> str:
-        for hook in self._hooks:
-            hook.remove()
+        self._taps.remove()
         fused: dict[str, list[str]] = {}
         for module in self._names:
             fused |= getattr(module, "packed_modules_mapping", None) or {}

@@ -64,6 +64,9 @@ def inspect_stack() -> Stack:
         model_sources=vllm_api.model_sources(),
         server_command=vllm_api.server_command(),
         device_ids=ids,
+        device_memory=vllm_api.device_memory(),
+        engine_arguments=frozenset(vllm_api.argument_fields()),
+        warmed_logprobs=vllm_api.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
         sources={name: files_digest([file])[:8] for name, file in source_files(packages).items()},
@@ -76,7 +79,9 @@ def _loaded(plugins: Iterable[metadata.EntryPoint]) -> str:
 
 
 def _unmet_needs(backend: Backend) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(need.what for mode in backend.all_modes for need in mode.needs if not need.met()))
+    needs = [need for mode in backend.all_modes for need in mode.needs]
+    needs += [need for provision in backend.provisions for need in provision.needs]
+    return tuple(dict.fromkeys(need.what for need in needs if not need.met()))
 
 
 def _stand_in(backend: Backend | None) -> str:

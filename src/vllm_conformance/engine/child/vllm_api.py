@@ -8,6 +8,8 @@ import json
 import os
 import platform
 import re
+import sys
+import time
 from collections.abc import Sequence
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
@@ -21,7 +23,7 @@ changes.turn_multiprocessing_off()
 import torch
 import vllm
 from torch.utils._pytree import tree_leaves
-from vllm import LLM, PoolingParams, SamplingParams
+from vllm import LLM, PoolingParams, SamplingParams, envs
 from vllm.compilation.counter import compilation_counter
 from vllm.distributed import parallel_state
 from vllm.exceptions import VLLMValidationError
@@ -30,6 +32,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_conformance.core.cpu import cpu_name
+from vllm_conformance.core.errors import Timeout
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Images, Request
 from vllm_conformance.engine.child.cache_groups import cache_groups
@@ -48,6 +51,15 @@ PRELOADED = (
     "torch.distributed.tensor.experimental",
     "sympy.physics.units",
 )
+# A value that turns each field on, with which to ask whether an engine takes it.
+SAMPLE_FIELDS = {
+    **dict.fromkeys(("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"), 0.5),
+    **dict.fromkeys(("top_k", "n", "seed", "min_tokens", "logprobs", "prompt_logprobs"), 2),
+    **{name: [3] for name in ("allowed_token_ids", "stop_token_ids", "logprob_token_ids")},
+    "logit_bias": {3: 1.0},
+}
+# A connector, or a step that was scheduled ahead, gives its blocks back after its requests have ended.
+RELEASE_SECONDS = 30
 
 
 def version() -> str:
@@ -55,7 +67,14 @@ def version() -> str:
 
 
 def platform_classes() -> tuple[str, ...]:
-    return tuple(f"{cls.__module__}.{cls.__qualname__}" for cls in type(current_platform).__mro__[:-1])
+    """The active class and then its bases, each under its own name and under any other that its package gives it."""
+    names = []
+    for cls in type(current_platform).__mro__[:-1]:
+        package = cls.__module__.partition(".")[0]
+        modules = {name: each for name, each in list(sys.modules.items()) if each and name.partition(".")[0] == package}
+        names.append(f"{cls.__module__}.{cls.__qualname__}")
+        names += sorted(f"{at}.{name}" for at in modules for name, each in vars(modules[at]).items() if each is cls)
+    return tuple(dict.fromkeys(names))
 
 
 def compiled_models_saved_and_loaded() -> tuple[int, int]:
@@ -107,6 +126,20 @@ def refused_by_platform() -> dict[str, str]:
     asked = {"prompt-logprobs": refusal(prompt_logprobs=1), "seeds": refusal(seed=1)}
     # If it refuses a plain request too, it is this way of asking that it dislikes.
     return {} if refusal() else {capability: words for capability, words in asked.items() if words}
+
+
+def warmed_logprobs() -> dict[str, int]:
+    if not hasattr(SamplingParams, "for_sampler_warmup"):
+        return {}
+    asked = SamplingParams.for_sampler_warmup()
+    counts = {"logprobs": asked.logprobs, "prompt_logprobs": asked.prompt_logprobs}
+    return {name: count for name, count in counts.items() if count}
+
+
+def device_memory() -> int:
+    with contextlib.suppress(Exception):  # A platform need not implement it.
+        return int(current_platform.get_device_total_memory())
+    return 0
 
 
 def device_name() -> str:
@@ -280,7 +313,26 @@ class OfflineEngine:
             ),
             capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
             refused=refused_by_platform(),
+            refused_fields=self._refused_under_speculation(),
+            breakable_graphs=bool(
+                getattr(config.compilation_config, "use_breakable_cudagraph", None)
+                or getattr(envs, "VLLM_USE_BREAKABLE_CUDAGRAPH", None)
+            ),
         )
+
+    def _refused_under_speculation(self) -> dict[str, str]:
+        config = self.config
+
+        def refusal(name: str, speculation: Any) -> str:
+            settings = SamplingParams(**{name: SAMPLE_FIELDS[name]})
+            try:
+                settings.verify(config.model_config, speculation, config.structured_outputs_config, None)
+            except (ValueError, VLLMValidationError) as error:
+                return str(error)
+            return ""
+
+        names = [name for name in SAMPLE_FIELDS if config.speculative_config and not refusal(name, None)]
+        return {name: words for name in names if (words := refusal(name, config.speculative_config))}
 
     @property
     def config(self) -> Any:
@@ -345,7 +397,14 @@ class OfflineEngine:
         self._engine.abort_request([name])
 
     def forget_prefixes(self, of_running_requests: bool = False) -> None:
-        self._llm.reset_prefix_cache(of_running_requests)
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while self._llm.reset_prefix_cache(of_running_requests) is False:
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"The engine does not let go of its cache.\nIt refused a reset for {RELEASE_SECONDS} s while idle."
+                )
+            self.step()
+            time.sleep(0.05)
         if isinstance(self._task, GenerationFromImages) and not of_running_requests:
             self._engine.reset_encoder_cache()
 

@@ -166,7 +166,9 @@ def _completions(reply: Reply, row: int, every_place: bool) -> Iterator[Completi
         ):
             if call.request.logprobs and not every_place:
                 request = replace(request, logprobs=call.request.logprobs - 1)
-                top = dict(sorted(top.items(), key=lambda entry: -entry[1])[:-1])
+                # The drawn token either has the last place, or follows it.
+                follows = len(top) == call.request.logprobs + 1 and at < len(tokens) and tokens[at] in top
+                top = dict(sorted(top.items(), key=lambda entry: -entry[1])[: -2 if follows else -1])
             positions.append(top | dict.fromkeys(tokens[at : at + 1], own))
         of_prompt = choice.get("prompt_logprobs") or answer.get("prompt_logprobs") or ()
         rows = [{int(token): entry["logprob"] for token, entry in entries.items()} for entries in of_prompt[1:]]

@@ -22,6 +22,7 @@ PLAIN = {
     # The only one that has every mechanism, soft caps among them.
     "attn_implementation": "eager",
     "experts_implementation": "eager",
+    "use_kernels": False,
 }
 # Transformers pads each sequence to 64 tokens, and most of the suite's are far shorter.
 DELTA_RULE_CHUNK = 16

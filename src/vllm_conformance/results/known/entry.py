@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -76,6 +76,10 @@ class KnownFailure:
     more_signatures: tuple[str, ...] = ()
     max_error: float | None = None
     place: str = ""
+    # Of a failure that names its culprits, it covers any that names none but these.
+    culprits: tuple[Glob, ...] = ()
+    # It is vLLM's fault and comes with the suite, so the user cannot remove it once the fault is gone.
+    shipped: bool = False
 
     def applies_to(self, vllm_version: str, device: str) -> bool:
         if self.device is not None and not self.device.matches(device or ""):
@@ -96,10 +100,10 @@ class KnownFailure:
     def expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires
 
-    def fits(self, status: str, message: str, error: float | None = None) -> bool:
-        return not self.misfit(status, message, error)
+    def fits(self, status: str, message: str, error: float | None = None, culprits: Collection[str] = ()) -> bool:
+        return not self.misfit(status, message, error, culprits)
 
-    def misfit(self, status: str, message: str, error: float | None = None) -> str:
+    def misfit(self, status: str, message: str, error: float | None = None, culprits: Collection[str] = ()) -> str:
         """What it expects and does not find; empty if it covers the failure."""
         text, failing_set = comparable(message), trigger_in(first_line(message))
         if status != self.status or not any(
@@ -110,6 +114,9 @@ class KnownFailure:
             return f"the set {' or '.join(map(spelt, self.triggers))} to fail"
         if self.place and comparable(self.place) != comparable(place_in(message)):
             return f"it at {self.place}, and not at {place_in(message) or 'an unknown place'}"
+        others = [name for name in culprits if not any(each.matches(name) for each in self.culprits)]
+        if self.culprits and (others or not culprits):
+            return f"only its own culprits, and not {', '.join(others) or 'unknown ones'}"
         if self.max_error is not None and error is not None and error > self.max_error:
             return f"an error of at most {self.max_error:g}, and this one is {error:.3g}"
         return ""

@@ -23,6 +23,8 @@ class Judgement:
     reason: str = ""
     link: str = ""
     problem: str = ""
+    # The reason of a shipped entry that expected this case to fail, where it passed.
+    fixed: str = ""
 
 
 class KnownFailures:
@@ -48,6 +50,10 @@ class KnownFailures:
         excused = ([str(value) for name, value in vars(each).items() if name not in words] for each in self.entries)
         return f"{len(self.entries)} entries, {json_digest(sorted(excused))[:8]}"
 
+    @property
+    def own(self) -> KnownFailures:
+        return KnownFailures(entry for entry in self.entries if not entry.shipped)
+
     def on_cpu(self, flags: Collection[str]) -> KnownFailures:
         """Without the entries for an instruction set that the host lacks. One CPU name covers many of those."""
         return KnownFailures(entry for entry in self.entries if entry.applies_on(flags))
@@ -61,28 +67,32 @@ class KnownFailures:
         device: str,
         today: date,
         error: float | None = None,
+        culprits: Collection[str] = (),
     ) -> Judgement:
         if status in ("error", "unsupported"):
             return Judgement()
         matching = [entry for entry in self._matching(case_id) if entry.applies_to(vllm_version, device)]
-        matching = [entry for entry in matching if not entry.is_scope or entry.fits(status, message)]
+        matching = [entry for entry in matching if not entry.is_scope or entry.fits(status, message, None, culprits)]
         if not matching:
             return Judgement()
+        if status == "pass":
+            if all(entry.shipped for entry in matching):
+                return Judgement(fixed=matching[0].reason, link=matching[0].link)
+            matching = [entry for entry in matching if not entry.shipped]
+        misfits = {entry: entry.misfit(status, message, error, culprits) for entry in matching}
         current = [entry for entry in matching if not entry.expired(today)]
         for entry in current:
             if status == "pass":
                 problem = f"unexpected pass: {entry.origin} expects {entry.status}; remove or narrow it"
                 return Judgement(True, entry.reason, entry.link, problem)
-            if entry.fits(status, message, error):
+            if not misfits[entry]:
                 return Judgement(True, entry.reason, entry.link)
         for entry in matching:
-            if status == "pass" or entry.fits(status, message, error):
+            if status == "pass" or not misfits[entry]:
                 return Judgement(problem=_expiry(entry))
         # One that fails only by its size or its place says more than one with another signature.
-        entry = max(current or matching, key=lambda entry: not entry.misfit(status, message).startswith(entry.status))
-        return Judgement(
-            problem=f"another kind of failure: {entry.origin} expects {entry.misfit(status, message, error)}"
-        )
+        entry = max(current or matching, key=lambda entry: not misfits[entry].startswith(entry.status))
+        return Judgement(problem=f"another kind of failure: {entry.origin} expects {misfits[entry]}")
 
     def may_fail_after_boot(self, case_id: str, vllm_version: str, device: str) -> bool:
         entries = (entry for entry in self._matching(case_id) if entry.status != "blocked")
@@ -136,7 +146,7 @@ class KnownFailures:
                     cases=1,
                     ran=bool(case),
                     judged=bool(case and any(_cleared(entry, case) for entry in alike)),
-                    failed=bool(case and any(entry.fits(case["status"], case["message"]) for entry in alike)),
+                    failed=bool(case and any(_failed_as(entry, case) for entry in alike)),
                 )
         return [{"type": "scope", "backend": backend, "entry": reason, **counts[reason]} for reason in sorted(counts)]
 
@@ -149,6 +159,10 @@ class KnownFailures:
             self._by_part[part] = [each for word, globs in self._by_word.items() if word in part for each in globs]
         positions = {at for part in parts for pattern, at in self._by_part[part] if pattern.matches(case_id)}
         return positions.union(self._by_id.get(case_id.casefold(), ()))
+
+
+def _failed_as(entry: KnownFailure, case: Record) -> bool:
+    return entry.fits(case["status"], case["message"], None, case.get("culprits") or ())
 
 
 def _cleared(entry: KnownFailure, case: Record) -> bool:

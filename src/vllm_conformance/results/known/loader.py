@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,12 +42,14 @@ class FailureTable(msgspec.Struct):
         None
     )
     place: _Text = ""
+    culprits: _Texts = []
     # A date, with or without quotes.
     expires: Any = None
 
 
-def load_known_failures(paths: Iterable[Path | str]) -> KnownFailures:
-    return KnownFailures(entry for path in paths for entry in _read_entries(Path(path)))
+def load_known_failures(paths: Iterable[Path | str], shipped: Iterable[Path] = ()) -> KnownFailures:
+    own = [entry for path in paths for entry in _read_entries(Path(path))]
+    return KnownFailures([*own, *(replace(entry, shipped=True) for path in shipped for entry in _read_entries(path))])
 
 
 def _read_entries(path: Path) -> list[KnownFailure]:
@@ -108,6 +111,7 @@ def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
         more_signatures=tuple(signatures[1:]),
         max_error=written.max_error,
         place=written.place.strip(),
+        culprits=tuple(Glob(_filled("culprits", each)) for each in _listed(written.culprits)),
         reason=_filled("reason", written.reason),
         link=written.link.strip(),
         vllm=None if written.vllm is None else _version_range(_filled("vllm", written.vllm)),
