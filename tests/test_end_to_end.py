@@ -18,7 +18,7 @@ from running import (
     suite,
 )
 
-from vllm_conformance.engine.child.changes import CHANGES
+from vllm_conformance.internals.changes import CHANGES
 
 
 def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):

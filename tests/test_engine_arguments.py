@@ -9,10 +9,10 @@ from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.backends.gpu import CUDA
 from vllm_conformance.cli import main
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.facts import EngineFacts, GivenArguments
 from vllm_conformance.core.options import SELECTORS
-from vllm_conformance.engine.child.in_force import in_force
-from vllm_conformance.engine.facts import EngineFacts, GivenArguments
 from vllm_conformance.engine.http.command import option_words
+from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.lab import sizes
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model, hub_model

@@ -8,8 +8,8 @@ import pytest
 
 from vllm_conformance.api import Feature, RoundKeysAndValues, Setup, deployments, features, requirement
 from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.facts import EngineFacts, Rank
 from vllm_conformance.core.traffic import Run, Step
-from vllm_conformance.engine.facts import EngineFacts, Rank
 from vllm_conformance.planning.discovery import _named_apart, all_requirements
 
 RANK = Rank(("Platform",), "bfloat16", "cpu", 0, 0, kv_cache_bytes_per_value=2, tensor_parallel_size=1)

@@ -7,8 +7,8 @@ import pytest
 from vllm_conformance.backends import Gap, Provision, known_backends
 from vllm_conformance.backends import hpu as gaudi
 from vllm_conformance.core.errors import Unsupported, UsageError
+from vllm_conformance.core.facts import Stack
 from vllm_conformance.engine.environment import filled_in
-from vllm_conformance.engine.facts import Stack
 from vllm_conformance.lab import limits
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models, find_model

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_conformance.engine.child.cache_groups import cache_groups
-from vllm_conformance.engine.facts import CacheGroups
+from vllm_conformance.core.facts import CacheGroups
+from vllm_conformance.internals.cache_groups import cache_groups
 from vllm_conformance.planning import built_in_features as features
 
 DESIGNS = {

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from vllm_conformance.core.errors import EngineFailure, Nonconformance, SuiteError, Unsupported
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.subsets import smallest
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.planning.combinations import DEPENDS_ON
 from vllm_conformance.planning.features import Feature
 from vllm_conformance.results.explanation import Effect, Switch

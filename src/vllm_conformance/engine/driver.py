@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.engine.protocol import Boot, Generate
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Launcher

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
-from vllm_conformance.core.traffic import Request, Run
-from vllm_conformance.engine.facts import (
+from vllm_conformance.core.facts import (
     ArgumentsInForce,
     Compiled,
     EngineFacts,
@@ -17,6 +15,8 @@ from vllm_conformance.engine.facts import (
     Stack,
     WrappingTrial,
 )
+from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
+from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.process.wire import Question, Value
 
 

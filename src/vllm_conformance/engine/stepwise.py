@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.driver import Driver, Launch
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.engine.protocol import Boot, Generate, RemoveAdapter
 from vllm_conformance.process.wire import Question, Value
 

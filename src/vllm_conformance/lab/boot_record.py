@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.engine.environment import shown
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.lab.running import Running
 
 

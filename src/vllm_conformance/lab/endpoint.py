@@ -16,9 +16,9 @@ import numpy as np
 from vllm_conformance.backends import Backend
 from vllm_conformance.core.digests import files_digest
 from vllm_conformance.core.errors import EngineFailure, Unsupported, UsageError
+from vllm_conformance.core.facts import GivenArguments, Stack
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.core.version import version as suite_version
-from vllm_conformance.engine.facts import GivenArguments, Stack
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
 from vllm_conformance.engine.http.client import Client

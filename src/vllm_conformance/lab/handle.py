@@ -20,12 +20,12 @@ from vllm_conformance.core.errors import (
     Timeout,
     Unsupported,
 )
+from vllm_conformance.core.facts import Compiled, EngineFacts, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.environment import WITHHELD, shown
-from vllm_conformance.engine.facts import Compiled, EngineFacts, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import require_no_reasoning

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import EngineFailure, SuiteError
-from vllm_conformance.engine.facts import Stack
+from vllm_conformance.core.facts import Stack
 from vllm_conformance.engine.protocol import InspectStack, ProbeToolchain
 from vllm_conformance.process.supervision import Child, Launcher, log_tail
 from vllm_conformance.reference import client

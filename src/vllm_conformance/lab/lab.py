@@ -15,13 +15,13 @@ from typing import Any
 
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, SuiteError, UsageError
+from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.places import INTRODUCTION, innermost_frame
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import compile_caches
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, filled_in, graph_tag, reportable
-from vllm_conformance.engine.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.engine.http.driver import ServerDriver
 from vllm_conformance.engine.protocol import Boot, SortArguments
 from vllm_conformance.engine.stepwise import StepwiseDriver

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection
 
 from vllm_conformance.core.errors import Refused, Unsupported
-from vllm_conformance.engine.facts import Stack
+from vllm_conformance.core.facts import Stack
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.checkpoint import Checkpoint
 

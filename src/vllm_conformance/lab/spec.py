@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from vllm_conformance.backends import Backend, Mode
+from vllm_conformance.core.facts import EngineFacts, GivenArguments, devices_for
 from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.engine.facts import EngineFacts, GivenArguments, devices_for
 from vllm_conformance.lab import sizes
 from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS, state_arguments
 from vllm_conformance.models.checkpoint import Checkpoint

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_conformance.core import evidence
-from vllm_conformance.engine.facts import Sampled
+from vllm_conformance.core.facts import Sampled
 from vllm_conformance.oracle.assertions import POSITION_LIMIT, require
 
 

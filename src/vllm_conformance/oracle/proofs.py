@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
+from vllm_conformance.core.facts import Compiled, ServedLayer
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import Compiled, ServedLayer
 from vllm_conformance.oracle.assertions import require, require_none
 
 # An engine that schedules ahead computes nothing in its last steps.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_conformance.core.facts import CacheGroups, EngineFacts
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import CacheGroups, EngineFacts
 from vllm_conformance.planning.deployments import TWO_RANKS as TWO_RANKS
 from vllm_conformance.planning.features import Arguments, Feature, PlainEngine, Setup
 from vllm_conformance.reference.protocol import DraftingMethod, RoundKeysAndValues

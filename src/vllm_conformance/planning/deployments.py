@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Capability
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.planning.features import Arguments, Feature, PlainEngine
 
 LOADED_TOKENS = "vllm:external_prefix_cache_hits"

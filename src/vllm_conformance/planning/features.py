@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from vllm_conformance.backends.declaration import CAPABILITIES, Capability
 from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Run
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 

@@ -2,23 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from types import CodeType
 from typing import Any, ClassVar
 
-
-@dataclass(frozen=True)
-class Compilation:
-    function: str
-    # The failed guard, or the key that missed a cache.
-    cause: str = ""
-    # The wrapped module that was running, where there was one.
-    module: str = ""
-
-    def __post_init__(self) -> None:
-        # A probe may well give a cache key as it is, and only text crosses to the report.
-        for name, value in vars(self).items():
-            object.__setattr__(self, name, "" if value is None else str(value))
+from vllm_conformance.core.facts import Compilation as Compilation
 
 
 class Calls:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any, ClassVar
 
+from vllm_conformance.internals import for_probes
 from vllm_conformance.probes import Calls, Compilation, Probe
 from vllm_conformance.probes.intercept import Intercepted
 
@@ -16,10 +17,8 @@ class DeviceGraphs(Probe):
     replay_methods: ClassVar[tuple[str, ...]] = ("replay",)
 
     def __init__(self, worker: Any) -> None:
-        from vllm.platforms import current_platform
-
         super().__init__(worker)
-        self._device_type: str = current_platform.device_type
+        self._device_type = for_probes.device_type()
         self._graph_class: Any = getattr(self.runtime(), f"{self._device_type.upper()}Graph", None)
         if self.applies():
             self._captures = Intercepted(self._graph_class, "capture_begin")

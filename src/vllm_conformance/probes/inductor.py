@@ -8,6 +8,7 @@ import torch
 from torch._inductor import compile_fx
 from torch._inductor.output_code import CompiledFxGraph
 
+from vllm_conformance.internals import for_probes
 from vllm_conformance.probes import Calls, Compilation, Probe
 from vllm_conformance.probes.dynamo import fresh_function
 from vllm_conformance.probes.intercept import pass_on
@@ -37,7 +38,7 @@ class Inductor(Probe):
 
     def provoke(self) -> None:
         with torch._dynamo.config.patch(disable=False), torch.compiler.set_stance("default"):
-            torch.compile(fresh_function())(torch.ones(2, device=self.worker.device))
+            torch.compile(fresh_function())(torch.ones(2, device=for_probes.device_of(self.worker)))
 
     def signals(self, calls: Calls) -> dict[str, int]:
         return {"inductor": calls.of(CompiledFxGraph.__call__)}

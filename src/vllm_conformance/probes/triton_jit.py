@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from vllm_conformance.internals import for_probes
 from vllm_conformance.probes import Compilation, Probe
 from vllm_conformance.probes.intercept import pass_on
 
@@ -23,11 +24,8 @@ class TritonJit(Probe):
             setattr(owner, attribute, self._on_compile)
 
     def applies(self) -> bool:
-        from vllm.triton_utils import HAS_TRITON
-
-        # vLLM warms no kernel up under enforce_eager, which it may set by itself. The interpreter compiles none.
-        skips_warmup = self.worker.vllm_config.model_config.enforce_eager
-        return bool(HAS_TRITON) and not skips_warmup and os.environ.get("TRITON_INTERPRET") != "1"
+        # The interpreter compiles no kernel.
+        return for_probes.warms_triton_up(self.worker) and os.environ.get("TRITON_INTERPRET") != "1"
 
     def _on_compile(self, **event: Any) -> Any:
         self._seen.append(Compilation(event["fn"].name, str(event["key"])))
@@ -43,14 +41,13 @@ class TritonJit(Probe):
     def provoke(self) -> None:
         import torch
         import triton
-        from vllm.platforms import current_platform
 
         from vllm_conformance.probes.triton_kernel import conformance_canary
 
         self._provoking = True
         try:
             # Each new JIT wrapper starts with an empty cache.
-            triton.jit(conformance_canary)[(1,)](torch.zeros(1, device=current_platform.device_type))
+            triton.jit(conformance_canary)[(1,)](torch.zeros(1, device=for_probes.device_type()))
         finally:
             self._provoking = False
 

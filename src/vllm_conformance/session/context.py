@@ -18,12 +18,12 @@ from vllm_conformance.backends import Backend, known_backends
 from vllm_conformance.core.cpu import cpu_flags
 from vllm_conformance.core.digests import suite_digest
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.facts import GivenArguments
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.core.tables import without
 from vllm_conformance.engine.devices import MOST_SHARERS
 from vllm_conformance.engine.environment import reportable, switches_in
-from vllm_conformance.engine.facts import GivenArguments
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import set_aside
 from vllm_conformance.lab.lab import Lab, Settings

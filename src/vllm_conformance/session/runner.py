@@ -22,8 +22,8 @@ from vllm_conformance.core.errors import (
     Unsupported,
     UsageError,
 )
+from vllm_conformance.core.facts import REFUSABLE
 from vllm_conformance.core.secrets import without_secrets
-from vllm_conformance.engine.facts import REFUSABLE
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.lab.limits import require_capable, require_equipped
 from vllm_conformance.planning.plan import Case

@@ -13,9 +13,9 @@ from vllm_conformance.backends import Backend
 from vllm_conformance.backends.declaration import CAPABILITIES
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.facts import REFUSABLE, EngineFacts
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.engine.facts import REFUSABLE, EngineFacts
 from vllm_conformance.models.checkpoint import Checkpoint
 
 # Each sampling rule is checked both ways, as some backends change sampler when logprobs are asked for.

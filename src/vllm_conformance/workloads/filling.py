@@ -8,8 +8,8 @@ from typing import Protocol
 
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance, Unsupported
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Request, Run
-from vllm_conformance.engine.facts import EngineFacts
 
 RETRIES = 3
 

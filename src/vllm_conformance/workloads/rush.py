@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Protocol
 
+from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.meetings import FIELDS, KINDS, OF_SAMPLING, SHARED
 from vllm_conformance.core.traffic import Adapter, Constraint, Request
-from vllm_conformance.engine.facts import EngineFacts
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.pictures import Illustrating, Pictures

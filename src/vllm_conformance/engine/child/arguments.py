@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, get_args
 
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.facts import GivenArguments
 from vllm_conformance.core.spelling import require_known
-from vllm_conformance.engine.child import vllm_api
 from vllm_conformance.engine.environment import shown
-from vllm_conformance.engine.facts import GivenArguments
 from vllm_conformance.engine.http.command import option_words
 from vllm_conformance.engine.protocol import SortArguments
+from vllm_conformance.internals import installed
 from vllm_conformance.process.service import Service
 
 
@@ -20,7 +20,7 @@ class ArgumentService(Service):
     questions = SortArguments
 
     def answer(self, question: SortArguments) -> GivenArguments:
-        parser, fields = vllm_api.serve_parser(), vllm_api.argument_fields()
+        parser, fields = installed.serve_parser(), installed.argument_fields()
         parser.error = _refuse
         actions = {action.dest: action for action in parser._actions}
         given = GivenArguments()

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from vllm_conformance.engine.child import vllm_api
+from vllm_conformance.core.facts import Sampled
 from vllm_conformance.engine.child.samples import Rounding, Sample, measured
 from vllm_conformance.engine.child.taps import Around, Taps
-from vllm_conformance.engine.facts import Sampled
+from vllm_conformance.internals import ranks
 
 # Every request is made to say this token, which no prompt has, so a decoding row is told by its position alone.
 SAID = 1
@@ -24,14 +24,13 @@ QUERY_GAIN = 2.0
 class AttentionFeed:
     def __init__(self, model: Any, requests: Sequence[tuple[int, int, int]]) -> None:
         self._requests = requests
-        self._layer = layer = next(
-            each for each in model.modules() if hasattr(each, "impl") and hasattr(each, "head_size")
-        )
+        self._layer = layer = ranks.first_attention(model)
+        self._heads, self._key_heads, self._head_size = ranks.attention_shape(layer)
         self._dtype, random = next(model.parameters()).dtype, torch.Generator().manual_seed(0)
         self._given = [
             [
-                (gain * torch.randn(prompt + output, heads, layer.head_size, generator=random)).to(self._dtype)
-                for gain, heads in ((QUERY_GAIN, layer.num_heads), (1, layer.num_kv_heads), (1, layer.num_kv_heads))
+                (gain * torch.randn(prompt + output, heads, self._head_size, generator=random)).to(self._dtype)
+                for gain, heads in ((QUERY_GAIN, self._heads), (1, self._key_heads), (1, self._key_heads))
             ]
             for _, prompt, output in requests
         ]
@@ -41,10 +40,10 @@ class AttentionFeed:
         self._taps = Taps()
         self._taps.add(model, self._step)
         self._taps.add(layer, self._attend)
-        self._taps.add(model.logits_processor, _dictate)
+        self._taps.add(ranks.logits_layer(model), _dictate)
 
     def _step(self, forward: Around, *args: Any, **kwargs: Any) -> Any:
-        rows = enumerate(zip(*(kwargs[name].flatten().tolist() for name in ("input_ids", "positions")), strict=True))
+        rows = enumerate(zip(*(each.flatten().tolist() for each in ranks.step_inputs(kwargs).values()), strict=True))
         self._rows = [
             (row, request, position)
             for row, (token, position) in rows
@@ -67,7 +66,7 @@ class AttentionFeed:
     def _keep(self, output: Any) -> None:
         decoding = {position >= self._requests[request][1] for _, request, position in self._rows}
         kind = "mixed" if len(decoding) > 1 else "decode" if any(decoding) else "prefill"
-        rows = output.to("cpu", copy=True).reshape(-1, self._layer.num_heads, self._layer.head_size)
+        rows = output.to("cpu", copy=True).reshape(-1, self._heads, self._head_size)
         for row, request, position in self._rows:
             self._made.setdefault((kind, request), {})[position] = rows[row]
 
@@ -76,11 +75,11 @@ class AttentionFeed:
         layer, samples = self._layer, []
         for (kind, request), made in self._made.items():
             what = (
-                f"{kind} steps of {layer.num_heads} heads of size {layer.head_size}, {layer.num_kv_heads} KV heads, "
+                f"{kind} steps of {self._heads} heads of size {self._head_size}, {self._key_heads} KV heads, "
                 f"a {self._requests[request][1]}-token prompt"
             )
             formula = partial(_attended, self._given[request], torch.tensor(list(made)))
-            sample = Sample(what, vllm_api.operator_of(layer), [torch.stack(list(made.values()))], formula)
+            sample = Sample(what, ranks.operator_of(layer), [torch.stack(list(made.values()))], formula)
             samples.append(measured(sample, self._dtype))
         return samples
 

@@ -6,11 +6,11 @@ import traceback
 from pathlib import Path
 
 from vllm_conformance.core.errors import Crash, Outcome, SuiteError
+from vllm_conformance.core.passing import pass_on
 from vllm_conformance.core.paths import PACKAGE
-from vllm_conformance.probes.intercept import pass_on
 from vllm_conformance.process.service import describe
 
-CALLERS_OF_VLLM = {Path(__file__).resolve().with_name(name) for name in ("vllm_api.py", "vllm_layers.py")}
+CALLERS_OF_VLLM = {PACKAGE / "internals" / f"{name}.py" for name in ("installed", "layers", "offline", "ranks")}
 
 
 def crash_or_own_fault(error: Exception) -> Outcome:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from vllm_conformance.engine.child import vllm_api
 from vllm_conformance.engine.child.taps import Around, Taps
+from vllm_conformance.internals import ranks
 
 LAYER = re.compile(r".*?\.\d+(?=\.|$)")
 
@@ -25,7 +25,7 @@ def _copies(values: Any) -> list[Any]:
 
 class Capture:
     def __init__(self, model: Any) -> None:
-        self._model, self._language = model, set(vllm_api.language_model(model).modules())
+        self._model, self._language = model, set(ranks.language_model(model).modules())
         self._names: dict[Any, list[str]] = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             self._names[module].append(name)
@@ -45,7 +45,7 @@ class Capture:
 
     def _enter(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if module is self._model:
-            given = {name: kwargs.get(name) for name in ("input_ids", "positions")}
+            given = ranks.step_inputs(kwargs)
             self._steps.append(
                 {name: None if each is None else each.to("cpu", copy=True) for name, each in given.items()}
             )
@@ -61,7 +61,7 @@ class Capture:
                 "aliases": names,
                 "parent": parent,
                 "class": type(module).__name__,
-                "operator": vllm_api.operator_of(module),
+                "operator": ranks.operator_of(module),
                 "of_language": module in self._language,
                 "in_step": module is self._model or bool(self._open and self._open[0]["name"] == ""),
                 "step": len(self._steps) - 1,
@@ -74,6 +74,6 @@ class Capture:
         self._taps.remove()
         fused: dict[str, list[str]] = {}
         for module in self._names:
-            fused |= getattr(module, "packed_modules_mapping", None) or {}
+            fused |= ranks.fused_names(module)
         torch.save({"steps": self._steps, "calls": self._calls, "fused": dict(fused)}, file)
         return str(file)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from vllm_conformance.engine.child.stack import inspect_stack
-from vllm_conformance.engine.child.toolchain import probe_toolchain
 from vllm_conformance.engine.protocol import ImporterQuestion, InspectStack, ProbeToolchain
+from vllm_conformance.internals.toolchain import probe_toolchain
 from vllm_conformance.process.launcher import LauncherService, importing
 from vllm_conformance.process.protocol import LauncherQuestion
 

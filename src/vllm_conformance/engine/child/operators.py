@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
-from vllm_conformance.engine.child import vllm_api
+from vllm_conformance.core.facts import Sampled
 from vllm_conformance.engine.child.samples import Rounding, Sample, measured
-from vllm_conformance.engine.facts import Sampled
+from vllm_conformance.internals import ranks
 from vllm_conformance.models.schemes import SCHEMES
 
 if TYPE_CHECKING:
-    from vllm_conformance.engine.child.vllm_layers import LayerShop
+    from vllm_conformance.internals.layers import ActivationName, LayerShop, LinearName, NormName
 
 # One either side of each usual tile.
 TOKENS = (1, 2, 3, *(edge + step for edge in (8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)))
@@ -64,7 +64,7 @@ class Bed:
         print(f"Calling {what}", flush=True)  # A crash has no other way to say so.
         results = self.layers.call(layer, *inputs, tokens=tokens)
         results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
-        return Sample(what, vllm_api.operator_of(layer), results, formula)
+        return Sample(what, ranks.operator_of(layer), results, formula)
 
 
 def _normed(rows: Any, residual: Any, gains: Any, kept: Rounding) -> list[Any]:
@@ -75,7 +75,8 @@ def _normed(rows: Any, residual: Any, gains: Any, kept: Rounding) -> list[Any]:
 
 def norms(bed: Bed) -> Iterator[Sample]:
     shapes = [(8, size) for size in HEAD_SIZES] if bed.layout == "3d" else [(width,) for width in WIDTHS]
-    for name, offset in (("RMSNorm", 0), ("GemmaRMSNorm", 1)):
+    offsets: dict[NormName, int] = {"RMSNorm": 0, "GemmaRMSNorm": 1}
+    for name, offset in offsets.items():
         for turn, shape in enumerate(shapes):
             weight = bed.values(shape[-1], size=0.25) + 1 - offset
             layer, gains = bed.layers.norm(name, weight, EPSILON), weight.double() + offset
@@ -104,7 +105,7 @@ def _tanh_gelu(rows: Any, kept: Rounding) -> list[Any]:
     return [kept(0.5 * rows * kept(1 + kept(inner.tanh())))]
 
 
-ACTIVATIONS: tuple[tuple[str, dict[str, Any], int, Callable[[Any, Rounding], list[Any]]], ...] = (
+ACTIVATIONS: tuple[tuple[ActivationName, dict[str, Any], int, Callable[[Any, Rounding], list[Any]]], ...] = (
     ("SiluAndMul", {}, 2, partial(_gated, functional.silu)),
     ("GeluAndMul", {}, 2, partial(_gated, functional.gelu)),
     ("GeluAndMul", {"approximate": "tanh"}, 2, partial(_gated, partial(functional.gelu, approximate="tanh"))),
@@ -164,7 +165,7 @@ def _product(rows: Any, weight: Any, bias: Any, kept: Rounding) -> list[Any]:
 
 
 def linears(bed: Bed) -> Iterator[Sample]:
-    names = ("ColumnParallelLinear", "RowParallelLinear", "ReplicatedLinear")
+    names: tuple[LinearName, ...] = ("ColumnParallelLinear", "RowParallelLinear", "ReplicatedLinear")
     for turn, (inputs, outputs) in enumerate(PRODUCTS):
         weights = {"weight": bed.values(outputs, inputs, size=inputs**-0.5)}
         weights |= {"bias": bed.values(outputs)} if turn % 2 else {}
@@ -320,9 +321,9 @@ OPERATORS: dict[str, Callable[[Bed], Iterator[Sample]]] = {
 
 def sampled(worker: Any, name: str, seed: int) -> list[Sampled]:
     """A name is one of OPERATORS, with a layout after a plus if it has one."""
-    from vllm_conformance.engine.child.vllm_layers import LayerShop
+    from vllm_conformance.internals.layers import LayerShop
 
     operator, _, layout = name.partition("+")
-    layers = LayerShop(worker, next(vllm_api.model_of(worker).parameters()).device)
+    layers = LayerShop(worker, next(ranks.model_of(worker).parameters()).device)
     with layers.serving():
         return [measured(sample, layers.dtype) for sample in OPERATORS[operator](Bed(layers, seed, layout))]

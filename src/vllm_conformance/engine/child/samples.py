@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_conformance.engine.facts import Sampled
+from vllm_conformance.core.facts import Sampled
 
 # As for logprobs, fp32 may err by this share of what bf16 does.
 FP32_NOISE_SHARE = 2.0**-10

@@ -9,22 +9,22 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.facts import EngineFacts, WrappingTrial
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine import protocol
-from vllm_conformance.engine.child import changes
+from vllm_conformance.engine.child.asking import AskedEngine
 from vllm_conformance.engine.child.blame import crash_or_own_fault
-from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.child.stepping import drive, pool
-from vllm_conformance.engine.child.vllm_api import OfflineEngine
-from vllm_conformance.engine.facts import EngineFacts, WrappingTrial
+from vllm_conformance.internals import changes
+from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.models.child.tasks import TASKS
 from vllm_conformance.process.service import Service, describe
 
 
 class EngineService(Service):
     questions = protocol.EngineQuestion
-    _engine: OfflineEngine
+    _engine: AskedEngine
 
     def answer(self, question: protocol.EngineQuestion) -> object:
         match question:
@@ -58,7 +58,7 @@ class EngineService(Service):
     def boot(self, boot: protocol.Boot) -> EngineFacts:
         if boot.forked_ranks:
             changes.fork_ranks(boot.forked_ranks)
-        self._engine = engine = OfflineEngine(pickle.loads(boot.arguments), TASKS[boot.task])
+        self._engine = engine = AskedEngine(pickle.loads(boot.arguments), TASKS[boot.task])
         # A native library may have taken the signals over, and it prints no Python stack.
         faulthandler.disable()
         faulthandler.enable()
@@ -85,7 +85,7 @@ class EngineService(Service):
 
     def reseed(self, seed: int) -> None:
         """Several ranks keep the seeds that vLLM gave them, as the same seed on each would hide that they differ."""
-        if self._engine.config.parallel_config.world_size == 1:
+        if self._engine.has_one_rank:
             self._engine.ask_ranks(protocol.Reseed(seed))
 
     def try_wrapping(self, request: Request) -> WrappingTrial:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.digests import files_digest, source_digest, source_files
+from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.version import version as suite_version
-from vllm_conformance.engine.facts import Stack
 from vllm_conformance.process.service import describe
 
 PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
@@ -25,16 +25,16 @@ def inspect_stack() -> Stack:
         import torch
         import transformers
 
-        from vllm_conformance.engine.child import vllm_api
+        from vllm_conformance.internals import installed
 
-        classes = vllm_api.platform_classes()
+        classes = installed.platform_classes()
     except Exception as error:
         traceback.print_exc()
         return Stack((), {"suite": suite_version()}, import_error=f"{type(error).__name__}: {error}")
 
     backend = backend_for(classes)
     if backend and backend.forkable:
-        vllm_api.preload()
+        installed.preload()
     plugins = [point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group)]
     build = {point.dist.name: point.dist.version for point in plugins if point.dist}
     for package in backend.packages if backend else ():
@@ -42,7 +42,7 @@ def inspect_stack() -> Stack:
             build[package] = metadata.version(package)
     packages = {"vllm", *(point.module.partition(".")[0] for point in plugins)}
     build |= {
-        "vllm": vllm_api.version(),
+        "vllm": installed.version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
         "suite": suite_version(),
@@ -52,21 +52,21 @@ def inspect_stack() -> Stack:
     }
     ids = tuple(backend.device_ids()) if backend and backend.device_ids else ()
     try:
-        count, count_error = len(ids) or vllm_api.device_count(), ""
+        count, count_error = len(ids) or installed.device_count(), ""
     except Exception as error:
         count, count_error = 1, describe(error)
     return Stack(
         classes,
         build,
-        vllm_api.device_name(),
+        installed.device_name(),
         count,
         count_error,
-        model_sources=vllm_api.model_sources(),
-        server_command=vllm_api.server_command(),
+        model_sources=installed.model_sources(),
+        server_command=installed.server_command(),
         device_ids=ids,
-        device_memory=vllm_api.device_memory(),
-        engine_arguments=frozenset(vllm_api.argument_fields()),
-        warmed_logprobs=vllm_api.warmed_logprobs(),
+        device_memory=installed.device_memory(),
+        engine_arguments=frozenset(installed.argument_fields()),
+        warmed_logprobs=installed.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
         sources={name: files_digest([file])[:8] for name, file in source_files(packages).items()},

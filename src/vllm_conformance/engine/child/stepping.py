@@ -7,13 +7,16 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_conformance.core.errors import Timeout
 from vllm_conformance.core.pooling import Pooled, PoolingRequest, PoolingRun
 from vllm_conformance.core.traffic import REFUSED, Completion, Logprobs, Request, Run, Step
-from vllm_conformance.engine.child.vllm_api import OfflineEngine
+from vllm_conformance.engine.child.asking import AskedEngine
 from vllm_conformance.engine.protocol import StartWatching, StopWatching
+
+if TYPE_CHECKING:
+    from vllm_conformance.internals.offline import RequestOutput
 
 # An engine that takes this many steps in a row without giving a token will never give one.
 IDLE_STEPS = 2000
@@ -45,7 +48,7 @@ class _Pending:
     def started(self) -> bool:
         return any(output.tokens for output in self.outputs)
 
-    def take(self, result: Any, step: int) -> None:
+    def take(self, result: RequestOutput, step: int) -> None:
         # The final result may repeat the prompt's logprobs.
         self.prompt_logprobs = self.prompt_logprobs or list(result.prompt_logprobs or ())
         self.cached_tokens = self.cached_tokens or result.num_cached_tokens or 0
@@ -84,7 +87,7 @@ def _pack(positions: Sequence[Any], tokens: Sequence[int]) -> Logprobs | None:
 
 
 def drive(
-    engine: OfflineEngine,
+    engine: AskedEngine,
     requests: Sequence[Request],
     watch: bool,
     beat: Callable[[], None],
@@ -136,9 +139,7 @@ def drive(
     return Run(completions, tuple(steps), engine.counted_since_asked())
 
 
-def pool(
-    engine: OfflineEngine, requests: Sequence[PoolingRequest], watch: bool, beat: Callable[[], None]
-) -> PoolingRun:
+def pool(engine: AskedEngine, requests: Sequence[PoolingRequest], watch: bool, beat: Callable[[], None]) -> PoolingRun:
     run_number, idle = next(_run_numbers), 0
     for row, request in enumerate(requests):
         engine.add_for_pooling(f"{run_number}.{row}", request)
@@ -157,7 +158,7 @@ def pool(
     return PoolingRun(tuple(done[row] for row in sorted(done)), tuple(steps))
 
 
-def _step(engine: OfflineEngine, watch: bool) -> tuple[list[Any], float, tuple[dict[str, int], ...]]:
+def _step(engine: AskedEngine, watch: bool) -> tuple[list[Any], float, tuple[dict[str, int], ...]]:
     if watch:
         engine.ask_ranks(StartWatching())
     began = time.perf_counter()

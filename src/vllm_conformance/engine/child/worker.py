@@ -13,20 +13,22 @@ from types import CodeType
 from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
-from vllm_conformance.engine.child import changes, operators, regions, vllm_api
+from vllm_conformance.engine.child import operators, regions
 from vllm_conformance.engine.child.attention_feed import AttentionFeed
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.capture import Capture
-from vllm_conformance.engine.child.in_force import in_force
 from vllm_conformance.engine.child.wrapping_trial import Trial
-from vllm_conformance.engine.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
+from vllm_conformance.internals import changes, installed, ranks
+from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.probes import Calls, Probe, dynamo
 from vllm_conformance.process.service import describe
 from vllm_conformance.process.wire import Done, Raised, decode, encode
 
 # vLLM imports this module before it loads the model, so the changes hold for the boot too.
+dynamo.HISTORY.start()
 changes.prepare_worker()
 ATTENTION_BACKEND = (("attention_backend",), ("attention_config", "backend"))
 
@@ -55,7 +57,7 @@ class Agent:
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        self._rank: int = worker.rank
+        self._rank = ranks.number_of(worker)
         self._probes: list[Probe] = []
         self._layer_code: set[CodeType] = set()
         self._profile = cProfile.Profile()
@@ -96,7 +98,7 @@ class Agent:
             case protocol.Reseed(seed):
                 changes.reseed(seed)
             case protocol.CompileRegions(warmup_shapes):
-                changes.compile_regions(self._model(), warmup_shapes)
+                changes.compile_regions(lambda: regions.wrap(self._model()), warmup_shapes)
             case protocol.StartWatching():
                 self.start_watching()
             case protocol.StartTrialPass(wrapped):
@@ -113,12 +115,12 @@ class Agent:
                 traceback.print_exc()
                 unattached[name] = describe(error)
         rank = Rank(
-            vllm_api.platform_classes(),
+            installed.platform_classes(),
             None,
             None,
-            *vllm_api.compiled_models_saved_and_loaded(),
-            runner=_class_name(getattr(self._worker, "model_runner", None)),
-            attention_backends=vllm_api.attention_backends(self._worker),
+            *ranks.compiled_models_saved_and_loaded(),
+            runner=_class_name(ranks.runner_of(self._worker)),
+            attention_backends=ranks.attention_backends(self._worker),
             unattached=unattached,
         )
         try:
@@ -130,7 +132,7 @@ class Agent:
     def _with_model(self, rank: Rank) -> Rank:
         model = self._model()
         # vLLM compiles a vision tower only if it is asked to, so its layers say nothing of the mode.
-        layers = regions.layers(vllm_api.language_model(regions.unwrapped(model)))
+        layers = regions.layers(ranks.language_model(regions.unwrapped(model)))
         self._layer_code = {regions.forward_code(layer) for layer in layers.values()}
         sizes: Counter[tuple[str, str]] = Counter()
         # A quantised model keeps its dtype in what is not quantised.
@@ -142,31 +144,31 @@ class Agent:
             dtype=dtype,
             device_type=device_type,
             model_class=_class_name(regions.unwrapped(model)),
-            kv_cache_bytes_per_value=vllm_api.kv_cache_bytes_per_value(self._worker),
-            tensor_parallel_size=vllm_api.tensor_parallel_size(),
-            groups=vllm_api.other_groups(model),
-            custom_ops=vllm_api.custom_ops(self._worker),
-            quantized_kernels=vllm_api.quantized_kernels(model),
+            kv_cache_bytes_per_value=ranks.kv_cache_bytes_per_value(self._worker),
+            tensor_parallel_size=ranks.tensor_parallel_size(),
+            groups=ranks.other_groups(model),
+            custom_ops=ranks.custom_ops(self._worker),
+            quantized_kernels=ranks.quantized_kernels(model),
             model_files=regions.source_files(model),
-            declines_compile_cache=vllm_api.declines_compile_cache(model),
+            declines_compile_cache=ranks.declines_compile_cache(model),
         )
 
     def compare_arguments(self, arguments: dict[str, Any]) -> ArgumentsInForce:
-        found = in_force(getattr(self._worker, "vllm_config", None), arguments)
+        found = in_force(ranks.config_of(self._worker), arguments)
         # The configuration keeps the attention backend that was asked for, whichever the layers got.
-        used = vllm_api.attention_backends(self._worker)
+        used = ranks.attention_backends(self._worker)
         for path, asked in leaves(arguments):
             if (
                 path in ATTENTION_BACKEND
                 and used
                 and asked != "auto"
-                and not vllm_api.uses_attention_backend(self._worker, asked)
+                and not ranks.uses_attention_backend(self._worker, asked)
             ):
                 found.overridden[".".join(path)] = ", ".join(used)
         return found
 
     def _model(self) -> Any:
-        return vllm_api.model_of(self._worker)
+        return ranks.model_of(self._worker)
 
     def compilations(self) -> list[Compiled]:
         return [Compiled(probe.name, self._rank, seen) for probe in self._probes for seen in probe.compilations()]

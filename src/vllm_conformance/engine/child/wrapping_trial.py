@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from vllm_conformance.core.facts import LayerCall, WrappingTrial
 from vllm_conformance.engine.child import regions
-from vllm_conformance.engine.facts import LayerCall, WrappingTrial
 from vllm_conformance.probes.intercept import pass_on
 
 

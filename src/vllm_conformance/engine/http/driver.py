@@ -14,10 +14,10 @@ from functools import cache
 from typing import Any
 
 from vllm_conformance.core.errors import NO_INSIDE, Crash, Timeout, Unsupported
+from vllm_conformance.core.facts import EngineFacts, parallel_sizes
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
-from vllm_conformance.engine.facts import EngineFacts, parallel_sizes
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
 from vllm_conformance.engine.http.calls import Call, Reply

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from vllm_conformance.core.facts import ArgumentsInForce
 from vllm_conformance.core.tables import Table, leaves
-from vllm_conformance.engine.facts import ArgumentsInForce
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 # Arguments that the configuration holds under another name. The rest keep their own, in one of its parts.
 HELD_AS = {
@@ -29,7 +32,7 @@ LEFT_TO_VLLM = ("auto", -1)
 _HIDDEN = object()
 
 
-def in_force(config: Any, arguments: Table) -> ArgumentsInForce:
+def in_force(config: VllmConfig | None, arguments: Table) -> ArgumentsInForce:
     kept, overridden = [], {}
     for path, asked in leaves(arguments) if config else ():
         name, found = ".".join(path), _looked_up(config, path)
@@ -42,7 +45,7 @@ def in_force(config: Any, arguments: Table) -> ArgumentsInForce:
     return ArgumentsInForce(tuple(kept), overridden)
 
 
-def _looked_up(config: Any, path: Sequence[str]) -> Any:
+def _looked_up(config: VllmConfig, path: Sequence[str]) -> Any:
     name, *nested = path
     if name == "enable_lora":
         return config.lora_config is not None

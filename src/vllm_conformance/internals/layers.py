@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from vllm.config import LoRAConfig, set_current_vllm_config
@@ -19,15 +19,22 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
+
 Layer = Any
+NormName = Literal["RMSNorm", "GemmaRMSNorm"]
+ActivationName = Literal["SiluAndMul", "GeluAndMul", "SwigluOAIAndMul", "NewGELU", "QuickGELU", "ReLUSquaredActivation"]
+LinearName = Literal["ColumnParallelLinear", "RowParallelLinear", "ReplicatedLinear"]
 _numbers = itertools.count()
 
 
 class LayerShop:
     """Weights are given on the host. Use it inside `serving`."""
 
-    def __init__(self, worker: Any, device: Any) -> None:
-        self._config, self.device = worker.vllm_config, device
+    def __init__(self, worker: WorkerBase, device: Any) -> None:
+        self._config = worker.vllm_config
+        self.device = device
         self.dtype = self._config.model_config.dtype
 
     @contextlib.contextmanager
@@ -55,17 +62,17 @@ class LayerShop:
         process_weights_after_loading(layer, self._config.model_config, self.device)
         return layer
 
-    def norm(self, name: str, weight: Any, epsilon: float) -> Layer:
+    def norm(self, name: NormName, weight: Any, epsilon: float) -> Layer:
         return self._built(lambda: getattr(layernorm, name)(len(weight), eps=epsilon), {"weight": weight})
 
-    def activation(self, name: str, **settings: Any) -> Layer:
+    def activation(self, name: ActivationName, **settings: Any) -> Layer:
         return self._built(lambda: getattr(activation, name)(**settings))
 
     def rotary(self, head_size: int, rotated: int, neox: bool, base: float, positions: int) -> Layer:
         settings = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": rotated / head_size}
         return self._built(lambda: get_rope(head_size, positions, is_neox_style=neox, rope_parameters=settings))
 
-    def linear(self, name: str, weights: Mapping[str, Any], scheme: Mapping[str, Any] | None = None) -> Layer:
+    def linear(self, name: LinearName, weights: Mapping[str, Any], scheme: Mapping[str, Any] | None = None) -> Layer:
         outputs, inputs = weights["weight"].shape
         quantized = scheme and get_quantization_config(scheme["quant_method"]).from_config(dict(scheme))
         settings = {"bias": "bias" in weights, "quant_config": quantized, "prefix": "model.layers.0.mlp.up_proj"}

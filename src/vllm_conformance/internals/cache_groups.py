@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm_conformance.engine.facts import CacheGroups
+from vllm_conformance.core.facts import CacheGroups
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 # A request takes the same room in these however long it gets. Not every release has each.
 FIXED_KINDS = {"Mamba", "CrossAttention", "EncoderOnlyAttention", "CircularBuffer"}
 
 
-def cache_groups(cache: Any, config: Any) -> CacheGroups:
+def cache_groups(cache: KVCacheConfig, config: VllmConfig) -> CacheGroups:
     growing, fixed, reserved = [], 0, 0
     for group in cache.kv_cache_groups:
         # From 0.35 on, a group has a manager in place of one spec.

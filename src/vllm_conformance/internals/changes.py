@@ -15,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from vllm_conformance.engine.child.toolchain import instruction_set
-from vllm_conformance.probes.intercept import pass_on
+from vllm_conformance.core.passing import pass_on
+from vllm_conformance.internals.toolchain import instruction_set
 from vllm_conformance.process.spares import spawn_from_spares
 
 CHANGES = {
@@ -52,9 +52,6 @@ def with_worker_extension(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def prepare_worker() -> None:
     """Called in each worker before it loads the model."""
-    from vllm_conformance.probes import dynamo
-
-    dynamo.HISTORY.start()
     _keep_inductor_cache(os.environ.get("VC_INDUCTOR_CACHE"))
     _tag_graphs(os.environ.get("VC_GRAPH_TAG", ""))
     if os.environ.get("VC_REUSE_GRAPHS") == "1":
@@ -81,7 +78,8 @@ def inspect_models_in_forks() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             return pool.submit(_call_pickled, cloudpickle.dumps(inspect)).result()
 
-    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+    from vllm.model_executor.models import registry
+
     registry._run_in_subprocess = in_a_fork
     _applied.add("registry-subprocess")
 
@@ -100,14 +98,12 @@ def fork_ranks(count: int) -> None:
     _applied.add("forked-ranks")
 
 
-def compile_regions(model: Any, warmup_shapes: int) -> None:
+def compile_regions(wrap: Callable[[], object], warmup_shapes: int) -> None:
     import torch
-
-    from vllm_conformance.engine.child import regions
 
     # Gaudi's allowance: five graphs for each shape that is warmed up.
     torch._dynamo.config.cache_size_limit = 1 + 5 * warmup_shapes
-    regions.wrap(model)
+    wrap()
     _applied.add("regional-compilation")
 
 
@@ -121,7 +117,8 @@ def start_token_setter(config: Any) -> Callable[[Sequence[int]], None]:
 
 def _keep_inductor_cache(shared: str | None) -> None:
     """vLLM moves Inductor's cache into its own, which is new for each boot. Move it back."""
-    decorators: Any = importlib.import_module("vllm.compilation.decorators")
+    from vllm.compilation import decorators
+
     load = getattr(decorators, "_try_load_aot_compiled_fn", None)
     if shared and load:
 

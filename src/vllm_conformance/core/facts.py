@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.core.traffic import Floats
-from vllm_conformance.probes import Compilation
 
 # The capabilities that a platform is asked about at boot.
 REFUSABLE = ("prompt-logprobs", "seeds")
@@ -202,6 +201,20 @@ def devices_for(arguments: Mapping[str, Any]) -> int:
 
 def _listed(names: Iterable[str]) -> str | None:
     return ", ".join(sorted(set(names) - {""})) or None
+
+
+@dataclass(frozen=True)
+class Compilation:
+    function: str
+    # The failed guard, or the key that missed a cache.
+    cause: str = ""
+    # The wrapped module that was running, where there was one.
+    module: str = ""
+
+    def __post_init__(self) -> None:
+        # A probe may well give a cache key as it is, and only text crosses to the report.
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, "" if value is None else str(value))
 
 
 @dataclass(frozen=True)

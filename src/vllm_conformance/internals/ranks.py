@@ -1,0 +1,157 @@
+"""Reads what a booted worker and its model have become."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from vllm.compilation.counter import compilation_counter
+from vllm.distributed import parallel_state
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.worker.worker_base import WorkerBase
+
+
+def number_of(worker: WorkerBase) -> int:
+    return int(worker.rank)
+
+
+def config_of(worker: WorkerBase) -> VllmConfig | None:
+    return getattr(worker, "vllm_config", None)
+
+
+def runner_of(worker: WorkerBase) -> Any:
+    return getattr(worker, "model_runner", None)
+
+
+def model_of(worker: WorkerBase) -> Any:
+    """vLLM asks every worker for `get_model`, and some plugins leave it out."""
+    for owner in (worker, runner_of(worker)):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return owner.get_model()
+    return worker.model_runner.model
+
+
+def language_model(model: Any) -> Any:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return model.get_language_model()
+    return model
+
+
+def first_attention(model: Any) -> Attention:
+    return next(each for each in model.modules() if hasattr(each, "impl") and hasattr(each, "head_size"))
+
+
+def attention_shape(layer: Attention) -> tuple[int, int, int]:
+    """Its heads of queries, its heads of keys, and the size of a head."""
+    return layer.num_heads, layer.num_kv_heads, layer.head_size
+
+
+def logits_layer(model: Any) -> Any:
+    return model.logits_processor
+
+
+def step_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The tokens and their positions, from the keywords with which a runner calls the model."""
+    return {name: arguments.get(name) for name in ("input_ids", "positions")}
+
+
+def fused_names(module: Any) -> dict[str, list[str]]:
+    return getattr(module, "packed_modules_mapping", None) or {}
+
+
+def compiled_models_saved_and_loaded() -> tuple[int, int]:
+    counter = compilation_counter
+    if counter.num_aot_compiles or counter.num_aot_artifacts_loaded:
+        return counter.num_aot_artifacts_saved, counter.num_aot_artifacts_loaded
+    # Without ahead-of-time compilation, vLLM caches each piece of a model.
+    return counter.num_compiled_artifacts_saved, counter.num_compiled_artifacts_loaded
+
+
+def declines_compile_cache(model: Any) -> bool:
+    """As the Transformers backend does from 0.35 on."""
+    return any(vars(module).get("_allow_aot_compile") is False for module in model.modules())
+
+
+def quantized_kernels(model: Any) -> tuple[str, ...]:
+    names = set()
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if method is not None and not re.search("Unquantized|KVCache", type(method).__name__):
+            owner = getattr(layer, "scheme", None) or method
+            parts = {type(part).__name__ for part in vars(owner).values()}
+            names |= {type(owner).__name__, *(name for name in parts if name.endswith("Kernel"))}
+    return tuple(sorted(names))
+
+
+def tensor_parallel_size() -> int | None:
+    """Of this rank's group; None in a worker that has set up no group."""
+    try:
+        return int(parallel_state.get_tensor_model_parallel_world_size())
+    except AssertionError:
+        return None
+
+
+def other_groups(model: Any) -> dict[str, int]:
+    """Experts are read from the layers, as their group exists whether or not it is used."""
+    sizes = {}
+    for kind, short in (("pipeline", "pp"), ("decode-context", "dcp"), ("prefill-context", "pcp")):
+        with contextlib.suppress(AssertionError, AttributeError):
+            sizes[kind] = int(getattr(parallel_state, f"get_{short}_group")().world_size)
+    if experts := [layer.moe_config.ep_size for layer in model.modules() if hasattr(layer, "moe_config")]:
+        sizes["expert"] = int(min(experts))
+    return sizes
+
+
+def custom_ops(worker: WorkerBase) -> tuple[str, ...]:
+    config = config_of(worker)
+    return tuple(config.compilation_config.enabled_custom_ops) if config else ()
+
+
+def operator_of(module: Any) -> str:
+    """The code that does a layer's work, where the platform chooses it."""
+    if method := getattr(module, "_forward_method", None):
+        return str(getattr(method, "__qualname__", method))
+    owners = (module, getattr(module, "routed_experts", None))
+    chosen = (getattr(owner, name, None) for owner in owners for name in ("impl", "scheme", "quant_method"))
+    return type(next(filter(None, chosen), module)).__name__
+
+
+def attention_backends(worker: WorkerBase) -> tuple[str, ...]:
+    names = set()
+    for layer in _stateful_layers(worker):
+        with contextlib.suppress(Exception):  # Some layers have no backend, and some backends no name.
+            names.add(str(layer.get_attn_backend().get_name()))
+    return tuple(sorted(names))
+
+
+def uses_attention_backend(worker: WorkerBase, name: str) -> bool:
+    """A backend's own name need not be the one that selects it, so its class counts too."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    names = set(attention_backends(worker))
+    for layer in _stateful_layers(worker):
+        with contextlib.suppress(Exception):
+            path = AttentionBackendEnum[name.upper()].get_path()
+            names |= {name.upper()} if path.endswith(f".{layer.get_attn_backend().__name__}") else set()
+    return name.upper() in names
+
+
+def kv_cache_bytes_per_value(worker: WorkerBase) -> int | None:
+    """A layer's cache may be several tensors, of which the largest holds keys or values, not scales."""
+    sizes = []
+    for layer in _stateful_layers(worker):
+        cache = getattr(layer, "kv_cache", None) if hasattr(layer, "kv_cache_dtype") else None
+        if tensors := [leaf for leaf in tree_leaves(cache) if torch.is_tensor(leaf) and leaf.numel()]:
+            sizes.append(max(tensors, key=torch.numel).element_size())
+    return max(sizes, default=None)
+
+
+def _stateful_layers(worker: WorkerBase) -> list[Any]:
+    config = config_of(worker)
+    return list(config.compilation_config.static_forward_context.values()) if config else []
