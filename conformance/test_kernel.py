@@ -36,6 +36,8 @@ def judge(engine, workloads, operator):
     "shapes",
     variants=["norm", "activation", "rotary", "odd-rotary", "linear", "experts", "vocabulary"],
     setup=BENCH,
+    # A model that Transformers' code serves has vLLM's attention, norms and linear layers, but its own RoPE.
+    smoke=["rotary"],
     **ON_LLAMA,
 )
 def test_shapes(engine, workloads, variant):

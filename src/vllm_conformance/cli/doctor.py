@@ -7,7 +7,9 @@ import shutil
 import sys
 
 from vllm_conformance.backends import backend_for, known_backends
+from vllm_conformance.backends.declaration import Backend
 from vllm_conformance.core.paths import cache_root
+from vllm_conformance.drift.uses import installed_vllm, missing_from
 from vllm_conformance.lab.host import absence
 from vllm_conformance.lab.lab import Lab, Settings
 
@@ -21,7 +23,12 @@ DOWNGRADES = {
 
 
 def examine() -> int:
-    """Exit status 0 if some backend can run here."""
+    """Exit status 0 if some backend can run here, and vLLM has every name that the suite uses."""
+    # First, because asking the stack may be what a missing name breaks.
+    lost = missing_from(vllm) if (vllm := installed_vllm()) else []
+    if lost:
+        print("The installed vLLM lacks names that the suite uses. Cases that need them will end as `error`:")
+        print(*(f"  {use}" for use in lost), "", sep="\n", flush=True)
     lab = Lab(Settings(), lambda text: print(f"[{text}]", file=sys.stderr))
     try:
         stack = lab.stack()
@@ -29,8 +36,8 @@ def examine() -> int:
         lab.close()
     active = backend_for(stack.platform_classes)
     for need in stack.unmet_needs:
-        modes = [mode.name for mode in active.all_modes if need in (each.what for each in mode.needs)] if active else []
-        print(f"This stack does not have {need}, so these modes will be unsupported: {', '.join(modes)}.\n")
+        needing = _needing(need, active) if active else []
+        print(f"This stack does not have {need}, so these will be unsupported: {', '.join(needing)}.\n")
     if stack.rehearsal:
         print(f"A run here is a rehearsal with {stack.rehearsal}, and is never conformant.\n")
     print("Installed")
@@ -63,4 +70,10 @@ def examine() -> int:
         warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
     for warning in warnings:
         print(f"\nWarning: {warning}")
-    return 0 if active else 1
+    return 0 if active and not lost else 1
+
+
+def _needing(need: str, backend: Backend) -> list[str]:
+    needs = {f"mode {mode.name}": mode.needs for mode in backend.all_modes}
+    needs |= {f"{provision.trait} models": provision.needs for provision in backend.provisions}
+    return [name for name, own in needs.items() if need in (each.what for each in own)]

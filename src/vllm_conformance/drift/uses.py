@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,8 +70,8 @@ def _sources(folder: Folder) -> Iterator[bytes]:
 
 def _in_block(packages: Packages, block: Block) -> Iterator[tuple[str, bool]]:
     """Each name, and whether the release has it. Those that the code can do without are left out."""
-    guards = (node for node in block.own_nodes if _is_guard(node))
-    guarded = {inside for guard in guards for inside in ast.walk(guard)}
+    spared = (part for node in block.own_nodes for part in _spared_by(node, packages, block))
+    guarded = {inside for part in spared for inside in ast.walk(part)}
     asked_for = {name for node in block.own_nodes if (name := _asked_for(node))}
     for node in (each for each in block.own_nodes if each not in guarded):
         yield from (use for use in _in_node(packages, block, node) if use[0].rpartition(".")[2] not in asked_for)
@@ -79,13 +79,18 @@ def _in_block(packages: Packages, block: Block) -> Iterator[tuple[str, bool]]:
         yield from _in_block(packages, inner)
 
 
-def _is_guard(node: ast.AST) -> bool:
+def _spared_by(node: ast.AST, packages: Packages, block: Block) -> Sequence[ast.AST]:
+    """The code below a node that never runs on this release, or whose failure is forgiven."""
     match node:
-        case ast.If(ast.Name("TYPE_CHECKING")):
-            return True
-        case ast.With(items):
-            return any(FORGIVING.search(ast.unparse(item)) for item in items)
-    return False
+        case ast.With(items) if any(FORGIVING.search(ast.unparse(item)) for item in items):
+            return [node]
+        case ast.If(test, body, otherwise) | ast.IfExp(test, body, otherwise):
+            match test:
+                case ast.Call(ast.Name("hasattr"), [asked, ast.Constant(str(name))]):
+                    if isinstance(owner := packages.meaning(asked, block), Block):
+                        untaken = otherwise if packages.has(owner, name) else body
+                        return untaken if isinstance(untaken, list) else [untaken]
+    return []
 
 
 def _asked_for(node: ast.AST) -> str:

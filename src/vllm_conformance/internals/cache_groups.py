@@ -18,15 +18,16 @@ def cache_groups(cache: KVCacheConfig, config: VllmConfig) -> CacheGroups:
     growing, fixed, reserved = [], 0, 0
     for group in cache.kv_cache_groups:
         # From 0.35 on, a group has a manager in place of one spec.
-        spec = getattr(group, "kv_cache_spec", None)
-        classes = (type(spec) if spec else group.manager_cls).__mro__
-        kinds = {cls.__name__.removesuffix("Spec").removesuffix("Manager") for cls in classes}
-        block_size = (spec or group).block_size
+        if hasattr(group, "kv_cache_spec"):
+            kind, block_size = type(group.kv_cache_spec), group.kv_cache_spec.block_size
+        else:
+            kind, block_size = group.manager_cls, group.block_size
+        kinds = {cls.__name__.removesuffix("Spec").removesuffix("Manager") for cls in kind.__mro__}
         if kinds.isdisjoint(FIXED_KINDS):
             growing.append(block_size)
             continue
-        if spec:
-            most = -(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
+        if hasattr(group, "kv_cache_spec"):
+            most = -(-group.kv_cache_spec.max_memory_usage_bytes(config) // group.kv_cache_spec.page_size_bytes)
         else:
             most = group.max_allocated_blocks_per_request(config)
         # vLLM reckons with a whole step's encoder inputs, and a request holds only its own.

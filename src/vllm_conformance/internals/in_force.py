@@ -53,7 +53,8 @@ def _looked_up(config: VllmConfig, path: Sequence[str]) -> Any:
     parts = (
         part for each, part in vars(config).items() if dataclasses.is_dataclass(part) and each != "speculative_config"
     )
-    found = config if name in HELD_AS else next((part for part in (config, *parts) if name in vars(part)), _HIDDEN)
+    holders = (part for part in (config, *parts) if name in HELD_AS or name in vars(part))
+    found: Any = next(holders, _HIDDEN)
     for step in (*HELD_AS.get(name, name).split("."), *nested):
         if found is None or found is _HIDDEN:
             break

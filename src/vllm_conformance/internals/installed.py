@@ -96,7 +96,9 @@ def device_name() -> str:
 
 
 def device_count() -> int:
-    return (os.cpu_count() or 1) if current_platform.is_cpu() else int(current_platform.device_count())
+    # The class need not define it: a platform passes unknown names on to torch's module for its device.
+    passing_on: Any = current_platform
+    return (os.cpu_count() or 1) if current_platform.is_cpu() else int(passing_on.device_count())
 
 
 def serve_parser() -> Any:

@@ -80,7 +80,7 @@ class LayerShop:
 
     def experts(self, weights: Mapping[str, Any], bias: Any, **settings: Any) -> Layer:
         count, width, inner = weights["w2_weight"].shape
-        build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+        build = fused_moe.FusedMoEFactory if hasattr(fused_moe, "FusedMoEFactory") else fused_moe.FusedMoE
         settings |= {"prefix": f"model.layers.{next(_numbers)}.mlp.experts"}
         settings |= {} if bias is None else {"e_score_correction_bias": bias.float().to(self.device)}
         return self._built(

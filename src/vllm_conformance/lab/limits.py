@@ -31,6 +31,7 @@ NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
 REFUSAL = re.compile(
     r"^(?:ValueError|NotImplementedError|AssertionError|ValidationError)\b.*(?:\n(?:\w+\n)?  .*)*", re.MULTILINE
 )
+PLAIN_REFUSAL = re.compile(r"\A(?:.*\n)?((?:Value|NotImplemented|Validation)Error\b.*(?:\n(?:\w+\n)?  .*)*)")
 # A worker's or a server's refusal shows only in the log.
 LOGGED_REFUSAL = re.compile(
     r"\b(?:ValueError|NotImplementedError|AssertionError|RuntimeError|Exception): .*|Value error, .*"
@@ -131,11 +132,12 @@ def refusal_in(boot_failure: str, spec: EngineSpec) -> Unsupported | None:
         return Unsupported(f"The installed vLLM refuses the dtype.\n{found[0]}.")
     if spec.model.moves_settings and (found := REFUSAL.search(boot_failure)):
         return Unsupported(f"The installed vLLM refuses a setting of the model.\n{found[0]}")
-    refusals = (
-        each for form in (REFUSAL, LOGGED_REFUSAL) for each in form.findall(boot_failure) if NOT_TO_BE_HAD.search(each)
-    )
+    # Where the declaration expects the feature, only the exception that ended the boot counts, and no assertion.
+    forms = (REFUSAL, LOGGED_REFUSAL) if spec.setup.may_be_refused else (PLAIN_REFUSAL,)
+    refusals = (each for form in forms for each in form.findall(boot_failure) if NOT_TO_BE_HAD.search(each))
     deliberate = _raised_on_purpose(boot_failure) if spec.setup.combined else None
-    if spec.setup.may_be_refused and (words := next(refusals, deliberate)):
+    may_be_lacked = spec.setup.may_be_refused or any(feature.needs for feature in spec.setup.features)
+    if may_be_lacked and (words := next(refusals, deliberate)):
         return Refused(
             f"The installed vLLM refuses {' with '.join(each.name for each in spec.setup.features)}.\n{words}"
         )

@@ -146,10 +146,16 @@ def _room_beyond_a_block(plain: PlainEngine) -> Arguments:
 
 def state_cache(mode: str) -> Feature:
     """A way to keep recurrent state for the prefix cache. Not every release or model has each."""
+
+    def arguments(plain: PlainEngine) -> Arguments:
+        # A release that offers no choice always aligns.
+        choice = {"mamba_cache_mode": mode} if mode != "align" or plain.takes("mamba_cache_mode") else {}
+        return {**choice, "enable_prefix_caching": True, **_room_beyond_a_block(plain)}
+
     return Feature(
         f"states-{mode}",
-        lambda plain: {"mamba_cache_mode": mode, "enable_prefix_caching": True, **_room_beyond_a_block(plain)},
-        took_effect=lambda facts: facts.state_cache_mode == mode,
+        arguments,
+        took_effect=lambda facts: facts.state_cache_mode == mode if facts.state_cache_mode else facts.prefix_caching,
         optional=True,
     )
 

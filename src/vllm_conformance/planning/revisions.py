@@ -20,6 +20,8 @@ class Revision(msgspec.Struct, forbid_unknown_fields=True):
     models: frozenset[str] = frozenset()
     requirements: frozenset[str] = frozenset()
     variants: frozenset[str] = frozenset()
+    # Requirements of earlier revisions that join the smoke profile.
+    smoke: frozenset[str] = frozenset()
 
 
 @cache
@@ -41,6 +43,8 @@ def required_cases(backend: str, profile: str, revision: int) -> list[str]:
         )
     included = revisions()[:revision]
     requirements = {name for each in included for name in each.requirements}
+    if profile == "smoke":
+        requirements -= {name for each in revisions()[revision:] for name in each.smoke}
     later_models = built_in_models().keys() - {name for each in included for name in each.models}
     ids = map(CaseId.parse, whole_profile(backend, profile))
     later_variants = {name for each in revisions()[revision:] for name in each.variants}

@@ -1,7 +1,7 @@
 """Faults of one batch size, or of one row."""
 
 from planted_faults.catalogue import fault
-from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, RUNNER, after, around, before
+from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, after, around, before, hooks
 
 AROUND = tuple(f"batch.around-{size}" for size in (8, 16, 32, 64))
 
@@ -9,9 +9,9 @@ AROUND = tuple(f"batch.around-{size}" for size in (8, 16, 32, 64))
 def after_decode(act):
     """Call the decorated function with the hidden states of each step that has one token a row."""
 
-    @after(f"{RUNNER}._model_forward")
-    def _(hidden, runner):
-        if len(hidden) == runner.input_batch.num_reqs:
+    @hooks().after_forward
+    def _(hidden, requests, runner):
+        if len(hidden) == requests:
             act(hidden)
 
 
@@ -116,13 +116,7 @@ def one_token_prompt_reads_old_state():
 @fault("last-row-keeps-old-blocks", "batch.drain")
 def last_row_keeps_old_blocks():
     """The last request of a draining batch moves to row 0 without its first block."""
-
-    @around("vllm.v1.worker.gpu_input_batch:InputBatch.condense")
-    def _(original, batch):
-        moves = batch.num_reqs == 1 and 0 not in batch.req_id_to_index.values()
-        original(batch)
-        if moves:
-            batch.block_table[0].block_table.np[0, 0] = 0
+    hooks().lose_first_block_of_last_row()
 
 
 @fault("qkv-split-ignores-batch", "parity.prompt", "batch.around-8", public_case="HabanaAI/vllm-fork 588")

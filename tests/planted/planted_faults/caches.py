@@ -1,7 +1,7 @@
 """Cached keys, metadata and compiled code that are stale or belong elsewhere."""
 
 from planted_faults.catalogue import fault, harness_plant
-from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, after, around
+from planted_faults.patching import ATTENTION, ATTENTION_BUILDER, after, around, hooks
 
 
 @fault("replay-reads-stale-lengths", "scheduling.long-decode", public_case="33638")
@@ -105,4 +105,4 @@ def fp8_cache_wrong_scale():
 @fault("cached-state-not-copied", "batch.cached-state-align", model="qwen3_next")
 def cached_state_not_copied():
     """A request that finds its prefix in the cache starts from an empty recurrent state."""
-    around("vllm.v1.worker.mamba_utils:do_mamba_copy_block")(lambda *args, **kwargs: None)
+    around(hooks().COPY_STATES)(lambda *args, **kwargs: None)

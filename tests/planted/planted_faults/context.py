@@ -3,7 +3,7 @@
 from planted_faults.batch import after_decode
 from planted_faults.catalogue import fault, variant
 from planted_faults.numerics import ROTARY
-from planted_faults.patching import ATTENTION_BUILDER, RUNNER, after, after_loading, around, before
+from planted_faults.patching import ATTENTION_BUILDER, RUNNER, after, after_loading, around, before, hooks
 from planted_faults.recompile import compiled_per_shape, pad_to_bucket
 
 FAR = ("context.prompt", "context.decode")
@@ -80,9 +80,9 @@ def rows_past_256():
 def last_row_of_a_full_batch():
     """When the batch is as large as the engine allows, its last row serves as padding."""
 
-    @after(f"{RUNNER}._model_forward")
-    def _(hidden, runner):
-        if len(hidden) == runner.input_batch.num_reqs == runner.max_num_reqs:
+    @hooks().after_forward
+    def _(hidden, requests, runner):
+        if len(hidden) == requests == runner.max_num_reqs:
             hidden[-1] = hidden[0]
 
 

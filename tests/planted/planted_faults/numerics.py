@@ -1,7 +1,7 @@
 """The model computes something slightly else."""
 
 from planted_faults.catalogue import fault, variant
-from planted_faults.patching import ATTENTION, RUNNER, after, after_loading, around, before
+from planted_faults.patching import ATTENTION, after, after_loading, around, before, hooks
 
 ROTARY = "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding"
 LOGPROBS = ("parity.prompt", "parity.decode")
@@ -53,7 +53,8 @@ def activation_approximated():
             layer.mlp.act_fn.register_forward_hook(approximate)
 
 
-@fault("rope-angles-in-bf16", *LOGPROBS)
+# Where Transformers' code serves Llama, it brings its own RoPE.
+@fault("rope-angles-in-bf16", *LOGPROBS, model="mistral")
 def rope_angles_in_bf16():
     """RoPE's angles are rounded to bf16 before their sines are taken."""
     import torch
@@ -141,7 +142,7 @@ def kernel_missing():
 def compiled_output():
     """Compiled, the model's output is 3% too large; in eager it is right."""
 
-    @after(f"{RUNNER}._model_forward")
-    def _(hidden, runner):
+    @hooks().after_forward
+    def _(hidden, requests, runner):
         if not runner.model_config.enforce_eager:
             hidden *= 1.03

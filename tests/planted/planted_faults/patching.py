@@ -1,6 +1,7 @@
 """Wraps vLLM's functions, which are named as `module:attribute.path`."""
 
 import functools
+import importlib.util
 import inspect
 import pkgutil
 
@@ -11,6 +12,12 @@ INPUT_BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
 RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
 SAMPLER = "vllm.v1.sample.sampler:Sampler"
 _replaced = []
+
+
+def hooks():
+    """The ways into the installed vLLM's model runner. The constants above name the V1 runner's parts."""
+    has_v1 = importlib.util.find_spec(RUNNER.partition(":")[0])
+    return importlib.import_module(f"planted_faults.runner_v{1 if has_v1 else 2}")
 
 
 def undo():
@@ -65,4 +72,4 @@ def after(target):
 
 def after_loading(act):
     """Call the decorated function with the loaded model."""
-    after(f"{RUNNER}.load_model")(lambda _, runner, *args: act(runner.model))
+    after(f"{hooks().RUNNER}.load_model")(lambda _, runner, *args: act(runner.model))

@@ -3,19 +3,11 @@
 from dataclasses import replace
 
 from planted_faults.catalogue import both_forms, fault
-from planted_faults.patching import INPUT_BATCH, SAMPLER, after, around
+from planted_faults.patching import hooks
 
 REPETITION = both_forms("sampling.repetition-penalty")
 PRESENCE = both_forms("sampling.presence-penalty")
 FREQUENCY = both_forms("sampling.frequency-penalty")
-
-
-def around_penalties(replacement):
-    """The decorated function runs only in steps that have a penalty."""
-
-    @around(f"{SAMPLER}.apply_penalties")
-    def _(original, logits, metadata, outputs):
-        return logits if metadata.no_penalties else replacement(original, logits, metadata, outputs)
 
 
 def repetition_only(metadata):
@@ -31,7 +23,7 @@ def without_repetition(metadata):
 def presence_ignored():
     """The presence penalty is ignored."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return original(logits, replace(metadata, presence_penalties=metadata.presence_penalties * 0), outputs)
 
@@ -40,7 +32,7 @@ def presence_ignored():
 def fast_sampler_skips_penalties():
     """Penalties apply only in steps for which logprobs are asked."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return logits if metadata.max_num_logprobs is None else original(logits, metadata, outputs)
 
@@ -49,7 +41,7 @@ def fast_sampler_skips_penalties():
 def penalty_history_stale():
     """The penalties' history lacks the newest token."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return original(logits, metadata, [output[:-1] for output in outputs])
 
@@ -58,7 +50,7 @@ def penalty_history_stale():
 def penalties_crash_in_decode():
     """The prompt's tokens are gone after the prefill, and the penalties assert that they are there."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return original(logits, replace(metadata, prompt_token_ids=None) if all(outputs) else metadata, outputs)
 
@@ -68,16 +60,19 @@ def repetition_always_divides():
     """The repetition penalty divides negative logits too."""
     import torch
 
-    @around("vllm._custom_ops:apply_repetition_penalties")
-    def _(original, logits, in_prompt, in_output, penalties):
-        logits /= torch.where(in_prompt | in_output, penalties[:, None], 1)
+    @hooks().around_penalties
+    def _(original, logits, metadata, outputs):
+        for row, prompt in enumerate(metadata.prompt_token_ids.tolist()):
+            seen = torch.tensor(list({*prompt, *outputs[row]} - {logits.shape[1]}))
+            logits[row, seen] /= metadata.repetition_penalties[row]
+        return original(logits, without_repetition(metadata), outputs)
 
 
 @fault("repetition-forgets-long-prompts", *REPETITION)
 def repetition_forgets_long_prompts():
     """The repetition penalty sees only the first 256 tokens of a prompt."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return original(logits, replace(metadata, prompt_token_ids=metadata.prompt_token_ids[:, :256]), outputs)
 
@@ -86,7 +81,7 @@ def repetition_forgets_long_prompts():
 def penalty_history_is_a_window():
     """The penalties remember only the last 128 tokens of the output."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         return original(logits, metadata, [output[-128:] for output in outputs])
 
@@ -95,7 +90,7 @@ def penalty_history_is_a_window():
 def frequency_counts_prompt():
     """Frequency and presence penalties count the prompt's tokens too."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         prompts = metadata.prompt_token_ids.tolist()
         return original(logits, metadata, [a + b for a, b in zip(prompts, outputs, strict=True)])
@@ -105,7 +100,7 @@ def frequency_counts_prompt():
 def frequency_5_percent():
     """The frequency penalty is 5% too weak."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         weaker = replace(metadata, frequency_penalties=metadata.frequency_penalties * 0.95)
         return original(logits, weaker, outputs)
@@ -115,7 +110,7 @@ def frequency_5_percent():
 def repetition_applied_last():
     """The repetition penalty comes after the other two."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         logits = original(logits, without_repetition(metadata), outputs)
         return original(logits, repetition_only(metadata), outputs)
@@ -125,7 +120,7 @@ def repetition_applied_last():
 def penalties_stop_at_row_32():
     """Rows past the first 32 get no presence or frequency penalty."""
 
-    @around_penalties
+    @hooks().around_penalties
     def _(original, logits, metadata, outputs):
         rest = original(logits.clone(), repetition_only(metadata), outputs)[32:]
         logits = original(logits, metadata, outputs)
@@ -137,6 +132,7 @@ def penalties_stop_at_row_32():
 def prompts_padded_with_token_0():
     """Shorter prompts are padded with token 0, which is then penalised."""
 
-    @after(f"{INPUT_BATCH}._make_prompt_token_ids_cpu_tensor")
-    def _(prompts, batch):
-        prompts[prompts == batch.vocab_size] = 0
+    @hooks().around_penalties
+    def _(original, logits, metadata, outputs):
+        prompts = metadata.prompt_token_ids % logits.shape[1]
+        return original(logits, replace(metadata, prompt_token_ids=prompts), outputs)

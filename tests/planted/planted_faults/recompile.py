@@ -1,7 +1,7 @@
 """Compilation after warmup. Dynamo's `eager` backend keeps the planted compilations cheap."""
 
 from planted_faults.catalogue import fault
-from planted_faults.patching import RUNNER, SAMPLER, after, after_loading, around, before
+from planted_faults.patching import after, after_loading, around, hooks
 
 
 def compiled_per_shape(function):
@@ -40,9 +40,7 @@ def run_in_buckets(warmed, buckets):
         for size in warmed:
             run(size)
 
-    @before(f"{RUNNER}._sample")
-    def _(runner, logits, *args):
-        run(next(size for size in buckets if size >= len(logits)))
+    hooks().before_sampling(lambda rows: run(next(size for size in buckets if size >= rows)))
 
 
 @fault(
@@ -57,10 +55,10 @@ def penalties_recompile_with_history():
 
     count = compiled_per_shape(count_history)
 
-    @before(f"{SAMPLER}.apply_penalties")
-    def _(logits, metadata, outputs):
-        if not metadata.no_penalties:
-            count(torch.zeros(32 * (1 + max(map(len, outputs)) // 32)))
+    @hooks().around_penalties
+    def _(original, logits, metadata, outputs):
+        count(torch.zeros(32 * (1 + max(map(len, outputs)) // 32)))
+        return original(logits, metadata, outputs)
 
 
 @fault("warmup-skipped", "recompile.first-plain")
@@ -94,17 +92,26 @@ def cache_limit_hit_in_warmup():
 def sampler_compiles_per_batch():
     """The sampler's optional stages compile for each batch size that they meet."""
     scale, rank = compiled_per_shape(scale_logits), compiled_per_shape(rank_logprobs)
-    before(f"{SAMPLER}.apply_temperature")(lambda logits, *args: scale(logits))
-    after(f"{SAMPLER}.compute_logprobs")(lambda logprobs, *args: rank(logprobs))
+    hooks().around_temperature(lambda original, logits: (scale(logits), original(logits)))
+    after(hooks().GATHER_LOGPROBS)(lambda gathered, logits, *args: rank(logits))
+
+
+@fault("logprobs-compile-per-count", "recompile.more-logprobs", mode="compile")
+def logprobs_compile_per_count():
+    """A stage of the sampler compiles for each number of logprobs."""
+    import torch
+
+    rank = compiled_per_shape(rank_logprobs)
+    after(hooks().GATHER_LOGPROBS)(lambda gathered, *args: rank(torch.zeros(1, gathered.logprobs.shape[1])))
 
 
 @fault("one-graph-a-layer", "recompile.depth", mode="regional", public_case="12410")
 def one_graph_a_layer():
     """Each layer's forward reads the layer's own name, so no two layers share a graph."""
 
-    @around("vllm.model_executor.models.llama:LlamaMLP.forward")
-    def _(original, mlp, hidden):
-        return hidden if mlp.down_proj.prefix == "unused" else original(mlp, hidden)
+    @around("vllm.model_executor.layers.linear:RowParallelLinear.forward")
+    def _(original, layer, hidden):
+        return hidden if layer.prefix == "unused" else original(layer, hidden)
 
 
 @fault("probe-blinded", "recompile.first-plain", statuses=("error",))

@@ -3,7 +3,7 @@
 from itertools import count
 
 from planted_faults.catalogue import fault, harness_plant, variant
-from planted_faults.patching import INPUT_BATCH, RUNNER, after, around, before
+from planted_faults.patching import INPUT_BATCH, RUNNER, after, around, before, hooks
 
 # Each field's value in a greedy request that does not set it.
 UNSET = {
@@ -120,13 +120,10 @@ def samples_of_n_are_copies():
 def chunk_loses_last_prompt_logprob():
     """The last position of a prompt's chunk gets the prompt logprobs of the position before it."""
 
-    @after(f"{RUNNER}._get_prompt_logprobs_dict")
-    def _(_, runner, hidden, scheduled):
-        for name, tokens in scheduled.items():
-            request = runner.requests[name]
-            end = request.num_computed_tokens + tokens
-            if (so_far := request.in_progress_prompt_logprobs_cpu) and end > 1:
-                so_far.logprobs[end - 1] = so_far.logprobs[end - 2]
+    @hooks().after_chunk_of_prompt
+    def _(logprobs):
+        if len(logprobs) > 1:
+            logprobs[-1] = logprobs[-2]
 
 
 @fault("resumed-request-loses-history", "scheduling.preemption", public_case="vllm-gaudi 524")

@@ -1,12 +1,8 @@
 """Draws from the wrong distribution, or with the wrong randomness."""
 
-from dataclasses import replace
-
 from planted_faults.catalogue import both_forms, fault, variant
-from planted_faults.patching import SAMPLER, around
+from planted_faults.patching import around, hooks
 
-TRUNCATE = "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
-DRAW = "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_cpu"
 TEMPERATURE = both_forms("sampling.temperature")
 TOP_K = both_forms("sampling.top-k")
 TOP_P = both_forms("sampling.top-p")
@@ -15,17 +11,14 @@ TOP_P = both_forms("sampling.top-p")
 @fault("temperature-ignored", *TEMPERATURE, public_case="tpu-inference 1386")
 def temperature_ignored():
     """Every sampled request is drawn at temperature 1."""
-    around(f"{SAMPLER}.apply_temperature")(lambda original, logits, *args: logits)
+    hooks().around_temperature(lambda original, logits: None)
 
 
 @variant("temperature-5-percent-cold", 0.95, TEMPERATURE[1])
 @variant("temperature-5-percent-hot", 1.05, TEMPERATURE[1])
 def temperature_scaled(factor):
     """The temperature is 5% off."""
-
-    @around(f"{SAMPLER}.apply_temperature")
-    def _(original, logits, temperatures, all_random):
-        return original(logits, temperatures * factor, all_random)
+    hooks().around_temperature(lambda original, logits: original(logits.div_(factor)))
 
 
 @variant("top-k-one-fewer", -1, *TOP_K)
@@ -33,7 +26,7 @@ def temperature_scaled(factor):
 def top_k_off_by_one(change):
     """Top-k is off by one."""
 
-    @around(TRUNCATE)
+    @around(hooks().TRUNCATE)
     def _(original, logits, k, p):
         return original(logits, None if k is None else (k + change).clamp(1, logits.shape[1]), p)
 
@@ -42,7 +35,7 @@ def top_k_off_by_one(change):
 def top_k_ties_depend_on_batch():
     """From 8 rows on, top-k keeps exactly k tokens; smaller batches keep all that tie with the last."""
 
-    @around(TRUNCATE)
+    @around(hooks().TRUNCATE)
     def _(original, logits, k, p):
         if k is not None and len(logits) >= 8:
             ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
@@ -54,7 +47,7 @@ def top_k_ties_depend_on_batch():
 def top_p_drops_crossing_token():
     """Top-p leaves out the token that takes the mass past p."""
 
-    @around(TRUNCATE)
+    @around(hooks().TRUNCATE)
     def _(original, logits, k, p):
         logits = original(logits, k, p)
         if p is None:
@@ -67,29 +60,20 @@ def top_p_drops_crossing_token():
 @fault("top-p-before-top-k", *TOP_P)
 def top_p_before_top_k():
     """Top-p measures its mass before top-k has cut."""
-    around(TRUNCATE)(lambda original, logits, k, p: original(original(logits, None, p), k, None))
+    around(hooks().TRUNCATE)(lambda original, logits, k, p: original(original(logits, None, p), k, None))
 
 
 @fault("min-p-before-temperature", *both_forms("sampling.min-p"))
 def min_p_before_temperature():
     """Min-p cuts before the temperature is applied, not after."""
-
-    @around(f"{SAMPLER}.sample")
-    def _(original, sampler, logits, metadata):
-        processors = metadata.logitsprocs
-        early, processors.argmax_invariant = processors.argmax_invariant, []
-        for processor in early:
-            logits = processor.apply(logits)
-        sampled = original(sampler, logits, metadata)
-        processors.argmax_invariant = early
-        return sampled
+    hooks().cut_by_min_p_first()
 
 
 @fault("sampler-sees-top-64", *TEMPERATURE)
 def sampler_sees_top_64():
     """The sampler draws among the 64 likeliest tokens only."""
 
-    @around(TRUNCATE)
+    @around(hooks().TRUNCATE)
     def _(original, logits, k, p):
         return original(logits.masked_fill(logits < logits.topk(64).values[:, -1:], -float("inf")), k, p)
 
@@ -97,29 +81,19 @@ def sampler_sees_top_64():
 @fault("lone-row-sampled-greedily", *TEMPERATURE)
 def lone_row_sampled_greedily():
     """In a batch of one, a sampled request gets the best token."""
-
-    @around(f"{SAMPLER}.sample")
-    def _(original, sampler, logits, metadata):
-        lone = len(logits) == 1
-        return original(sampler, logits, replace(metadata, all_greedy=True, all_random=False) if lone else metadata)
+    hooks().greedy_when(lambda rows: rows == 1)
 
 
 @fault("seed-ignored-beside-unseeded", *both_forms("sampling.seeds"), public_case="51226")
 def seed_ignored_beside_unseeded():
     """Seeds count only if every row has one."""
-
-    @around(DRAW)
-    def _(original, sampler, logits, generators, k, p):
-        return original(sampler, logits, generators if len(generators) == len(logits) else {}, k, p)
+    hooks().draw_with(lambda seeded, rows: seeded if len(seeded) == rows else {})
 
 
 @fault("seed-lost-in-every-fourth-row", *both_forms("sampling.seeds"))
 def seed_lost_in_every_fourth_row():
     """A quarter of the rows draw without their generators."""
-
-    @around(DRAW)
-    def _(original, sampler, logits, generators, k, p):
-        return original(sampler, logits, {row: each for row, each in generators.items() if row % 4 < 3}, k, p)
+    hooks().draw_with(lambda seeded, rows: {row: noise for row, noise in seeded.items() if row % 4 < 3})
 
 
 @fault("rows-share-noise", "sampling.independence")
@@ -127,19 +101,16 @@ def rows_share_noise():
     """The unseeded rows of a step all draw with the same noise."""
     import torch
 
-    @around(DRAW)
-    def _(original, sampler, logits, generators, k, p):
+    noise_from = hooks().noise_from
+
+    @hooks().draw_with
+    def _(seeded, rows):
         seed = int(torch.randint(2**31, ()))
-        shared = {row: torch.Generator().manual_seed(seed) for row in range(len(logits))}
-        return original(sampler, logits, shared | generators, k, p)
+        return {row: noise_from(seed) for row in range(rows)} | seeded
 
 
 @fault("seeded-noise-never-advances", "sampling.independence")
 def seeded_noise_never_advances():
     """A seeded request draws every token with the same noise."""
-
-    @around(DRAW)
-    def _(original, sampler, logits, generators, k, p):
-        for generator in generators.values():
-            generator.manual_seed(generator.initial_seed())
-        return original(sampler, logits, generators, k, p)
+    restarted = hooks().restarted
+    hooks().draw_with(lambda seeded, rows: {row: restarted(noise) for row, noise in seeded.items()})
