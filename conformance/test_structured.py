@@ -73,8 +73,12 @@ def breach_of(done, vocabulary):
 
 
 def assert_constrained(audit, texts):
-    breaches = [cause for entry in audit if (cause := breach_of(entry.completion, texts.vocabulary))]
-    require(not breaches, "An output breaks its constraint.", *breaches[:3])
+    broken = {
+        cause: str(entry.completion.request.structured_outputs.given)
+        for entry in audit
+        if (cause := breach_of(entry.completion, texts.vocabulary))
+    }
+    require(not broken, "An output breaks its constraint.", *[*broken][:3], culprits=broken.values())
     assert_served_right(audit)
     assert_each_distributed_right(audit)
     witness_exposes(audit, [Mistake.NO_PROCESSING])

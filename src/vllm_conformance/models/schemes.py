@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # Routers and the head stay in 16 bits, as they do in published checkpoints.
@@ -41,6 +42,11 @@ SCHEMES: dict[str, dict[str, Any]] = {
         "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
     },
 }
+
+
+def left_unquantized(tensors: Iterable[str]) -> list[str]:
+    modules = (name.removesuffix(".weight") for name in tensors)
+    return [name for name in modules if any(re.fullmatch(each.removeprefix("re:"), name) for each in UNQUANTIZED)]
 
 
 def stated_group(scheme: Mapping[str, Any]) -> Mapping[str, Any]:

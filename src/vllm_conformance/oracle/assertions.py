@@ -41,17 +41,17 @@ class Measure(NamedTuple):
         return self.error <= self.scale * self.limit
 
 
-def require(holds: object, headline: str, *details: str) -> None:
+def require(holds: object, headline: str, *details: str, culprits: Iterable[str] = ()) -> None:
     if not holds:
-        raise Nonconformance("\n".join([headline, *details]))
+        failure = Nonconformance("\n".join([headline, *details]))
+        failure.culprits = tuple(sorted(set(culprits)))
+        raise failure
 
 
 def require_none(culprits: Iterable[str], headline: str, *details: str) -> None:
     """The first line names them all, so that a known failure that quotes it cannot hide another."""
-    if names := tuple(sorted(set(culprits))):
-        failure = Nonconformance("\n".join([f"{headline}: {', '.join(names)}.", *details]))
-        failure.culprits = names
-        raise failure
+    names = sorted(set(culprits))
+    require(not names, f"{headline}: {', '.join(names)}.", *details, culprits=names)
 
 
 def errors_in(audit: Audit, phase: Phase) -> list[tuple[Completion, Errors]]:

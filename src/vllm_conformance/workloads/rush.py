@@ -130,13 +130,15 @@ class Rush:
             "stop-token-ids": {"stop_token_ids": stops},
             "min-tokens": {"stop_token_ids": stops + banned, "min_tokens": 8},
             "bad-words": {"bad_words": tuple(zip(banned))},
-            "stop": {"stop": tuple(zip(stops[:24]))},
+            # vLLM takes at most four stop strings, so they are tokens that the bias favours.
+            "stop": {"stop": tuple(zip(allowed[:4]))},
             "prompt-logprobs": {"prompt_logprobs": likeliest},
             "logprob-token-ids": {"logprob_token_ids": allowed[:likeliest], "logprobs": len(allowed[:likeliest])},
             "aborts": {"abort_after": 3},
         }
         settings = {"logprobs": likeliest} if row % 4 and "logprobs" in self._kinds else {}
-        for kind in ("temperature", *own) if {*own} & {*OF_SAMPLING} else own:
+        implied = {"temperature": {*own} & {*OF_SAMPLING}, "logit-bias": "stop" in own and "stop" in self._kinds}
+        for kind in (*filter(implied.get, implied), *own):
             settings |= values[kind] if kind in self._kinds else {}
         return settings | ({"abort_after": None} if "n" in settings else {})
 

@@ -108,8 +108,12 @@ def _store_as_published(recipe: Recipe, config: Any, seed: int, folder: Path) ->
     if recipe.model_type == "llava":
         tensors = {re.sub(r"^vision_tower\.(?!vision_model)", TOWER, name): each for name, each in tensors.items()}
     if recipe.quantization:
-        stated |= {"quantization_config": schemes.SCHEMES[recipe.quantization], "dtype": "bfloat16"}
-        tensors = quantizing.quantized(tensors, stated["quantization_config"], seed)
+        scheme = schemes.SCHEMES[recipe.quantization]
+        if scheme["quant_method"] == "fp8":
+            # This format has no patterns, and an engine may take a router that is not listed for quantised.
+            scheme = scheme | {"modules_to_not_convert": schemes.left_unquantized(tensors)}
+        stated |= {"quantization_config": scheme, "dtype": "bfloat16"}
+        tensors = quantizing.quantized(tensors, scheme, seed)
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(stated, indent=2))
 
