@@ -74,7 +74,7 @@ def breach_of(done, vocabulary):
 
 def assert_constrained(audit, texts):
     broken = {
-        cause: str(entry.completion.request.structured_outputs.given)
+        cause: str(*entry.completion.request.structured_outputs.parameters().values())
         for entry in audit
         if (cause := breach_of(entry.completion, texts.vocabulary))
     }

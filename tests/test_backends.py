@@ -45,6 +45,7 @@ def install_entry_points(monkeypatch):
         (["vllm.platforms.cuda.NonNvmlCudaPlatform", CUDA], "cuda"),
         (["vllm.platforms.rocm.RocmPlatform"], "rocm"),
         (["vllm.platforms.xpu.XPUPlatform"], "xpu"),
+        (["vllm.platforms.xpu.ZeXPUPlatform", "vllm.platforms.xpu.XPUPlatformBase"], "xpu"),
         (["vllm_gaudi.platform.HpuPlatform"], "hpu"),
         (["tpu_inference.platforms.tpu_platform.TpuPlatform"], "tpu"),
         (["vllm_torchtpu.platforms.tpu_platform.TpuPlatform"], "tpu"),

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_report
 
+from vllm_conformance.cli import main
 from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import FIXTURES
@@ -220,7 +221,51 @@ def nameable(backend):
     return [*whole_profile(backend, "release"), *named_only(backend, ())]
 
 
-@pytest.mark.parametrize("version", ["0.28.0", "0.30.0", "0.32.0"])
+@pytest.mark.parametrize("version", ["0.28.0", "0.32.0", "0.36.0"])
 def test_each_shipped_pattern_matches_a_case_and_none_expires(version):
-    shipped = load_known_failures(sorted((FIXTURES / "known-failures").glob("*.toml")))
-    assert shipped.problems(["cpu", "tpu"], nameable, version, "", date.max) == []
+    assert shipped().problems(["cpu", "cuda", "rocm", "tpu"], nameable, version, "", date.max) == []
+
+
+def shipped():
+    return load_known_failures([], sorted((FIXTURES / "known-failures").glob("*.toml")))
+
+
+def test_no_shipped_entry_is_tied_to_the_releases_that_were_tried():
+    assert {bound.operator for each in shipped().entries for bound in each.vllm or ()} == {">=", "<"}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "hpu"])
+@pytest.mark.parametrize("version", ["0.25.1", "0.31.0", "1.4.0.dev3"])
+def test_a_fault_of_shared_code_is_known_on_any_release_and_its_pass_fails_nothing(backend, version):
+    case_id, wrong = (
+        f"{backend}/qwen3.bias/eager/bfloat16/parity.prompt",
+        "The engine's logprobs differ from the reference.",
+    )
+    assert judge(shipped(), case_id, message=wrong, vllm=version).known
+    passed = judge(shipped(), case_id, "pass", "", version)
+    assert (passed.known, passed.problem) == (False, "")
+    assert "biases are not loaded" in passed.fixed
+
+
+def test_a_fault_that_comes_back_after_its_fix_is_unexpected():
+    failure = ("cpu/llama/eager/bfloat16/sampling.seeds-tokens", "fail", "A seeded request did not repeat.")
+    assert [judge(shipped(), *failure, version).known for version in ("0.29.0", "0.30.0")] == [True, False]
+
+
+def test_a_users_entry_stays_strict_beside_a_shipped_one(tmp_path):
+    (tmp_path / "known.toml").write_text(entry())
+    both = load_known_failures([tmp_path / "known.toml"], [tmp_path / "known.toml"])
+    assert "unexpected pass" in judge(both, status="pass", message="").problem
+
+
+@pytest.mark.parametrize(
+    ("culprits", "known"), [(["rank"], True), (["rank", "top_5"], True), (["rank", "vendor_op"], False), ([], False)]
+)
+def test_an_entry_covers_any_of_its_culprits_and_no_other(load, culprits, known):
+    entries = load(entry(culprits='["Rank", "top_*"]'))
+    assert entries.judge(LLAMA, "fail", "logprobs differ", "0.32.0", "", TODAY, None, culprits).known is known
+
+
+def test_the_gate_reports_a_fault_that_is_fixed_upstream_and_holds(tmp_path, capsys):
+    assert main(["gate", str(write_report(tmp_path, [case(LLAMA, fixed="It rounded early")]))]) == 0
+    assert f"It rounded early: {LLAMA} passed" in capsys.readouterr().out

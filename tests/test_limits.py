@@ -1,10 +1,11 @@
 """What a declaration or the installed stack rules out, and what it provides."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from vllm_conformance.backends import Gap, Provision, known_backends
+from vllm_conformance.backends import Gap, Provision, gpu, known_backends
 from vllm_conformance.backends import hpu as gaudi
 from vllm_conformance.core.errors import Unsupported, UsageError
 from vllm_conformance.core.facts import Stack
@@ -17,6 +18,8 @@ from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning.features import Setup
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
+
+BARE = Stack((), {})
 
 
 def spec_of(name, mode, dtype="bfloat16", model=None):
@@ -114,15 +117,15 @@ def test_a_warmup_that_counts_tokens_up_gets_a_vocabulary_that_reaches():
 def test_an_encoder_decoder_model_is_not_asked_for_prompt_embeddings():
     plain = spec_of("cpu", "eager")
     with_embeddings = replace(plain, setup=Setup.of([features.PROMPT_EMBEDDINGS]))
-    limits.require_servable(plain, checkpoint("encoder-decoder"))
-    limits.require_servable(with_embeddings, checkpoint())
+    limits.require_servable(plain, checkpoint("encoder-decoder"), BARE)
+    limits.require_servable(with_embeddings, checkpoint(), BARE)
     with pytest.raises(Unsupported, match="no prompt of embeddings"):
-        limits.require_servable(with_embeddings, checkpoint("encoder-decoder"))
+        limits.require_servable(with_embeddings, checkpoint("encoder-decoder"), BARE)
 
 
 def test_a_backend_with_its_own_models_says_which():
     with pytest.raises(Unsupported, match="has no mixtral model; it has llama"):
-        limits.require_servable(spec_of("spyre", "eager", "float32"), checkpoint(model_type="mixtral"))
+        limits.require_servable(spec_of("spyre", "eager", "float32"), checkpoint(model_type="mixtral"), BARE)
 
 
 @pytest.mark.parametrize(
@@ -176,3 +179,51 @@ def test_a_run_on_one_model_does_not_judge_the_source_of_the_others():
 def test_a_step_holds_a_whole_prompt_where_a_recipe_may_not_split_one(name):
     arguments = spec_of("cpu", "eager", model=built_in_models()[name]).arguments(checkpoint(), {}, False)
     assert arguments["enable_chunked_prefill"] or arguments["max_num_batched_tokens"] >= arguments["max_model_len"]
+
+
+def test_an_option_that_the_release_has_lost_is_unsupported_by_its_name():
+    stack = replace(BARE, engine_arguments=frozenset({"enable_prefix_caching"}))
+    limits.require_options(["enable_prefix_caching"], stack)
+    with pytest.raises(Unsupported, match="has no engine argument mamba_cache_mode"):
+        limits.require_options(["enable_prefix_caching", "mamba_cache_mode"], stack)
+
+
+@pytest.mark.parametrize(
+    ("mode", "offered", "given"), [("align", False, None), ("align", True, "align"), ("all", False, "all")]
+)
+def test_a_release_with_one_way_to_cache_states_is_still_tested(mode, offered, given):
+    facts = SimpleNamespace(block_size=16, max_length=640)
+    plain = SimpleNamespace(takes=lambda name: offered, facts=facts, reference=SimpleNamespace(checkpoint=checkpoint()))
+    assert features.state_cache(mode).engine_args(plain).get("mamba_cache_mode") == given
+
+
+@pytest.mark.parametrize(
+    ("feature", "failure", "refused"),
+    [
+        (
+            features.NGRAM,
+            "ValidationError: 1 error\n  Value error, This runner does not yet support: speculation",
+            True,
+        ),
+        (features.LORA, "NotImplementedError: LoRA is not supported for experts here", True),
+        (features.LORA, "ValueError: the shapes differ", False),
+        (features.LORA, "AssertionError: this layout is not supported", False),
+        (features.LORA, "KeyError: 3\nThe end of its log:\n  | ValueError: uvloop is not supported", False),
+        (features.ONE_SEQUENCE, "ValueError: max_num_seqs=1 is not supported", False),
+    ],
+)
+def test_a_capability_that_vllm_refuses_plainly_is_unsupported(feature, failure, refused):
+    spec = replace(spec_of("cpu", "eager"), setup=Setup.of([feature]))
+    assert bool(limits.refusal_in(f"The engine raised an error.\n{failure}", spec)) is refused
+
+
+def test_sparse_attention_on_rocm_gets_aiter_or_is_unsupported():
+    spec = spec_of("rocm", "eager")
+    assert spec.switches(checkpoint("sparse"))["VLLM_ROCM_USE_AITER"] == "1"
+    with pytest.raises(Unsupported, match="sparse model needs AMD's AITER"):
+        limits.require_servable(spec, checkpoint("sparse"), replace(BARE, unmet_needs=(gpu.AITER.what,)))
+
+
+@pytest.mark.parametrize(("gib", "share"), [(80, 0.1), (18, 0.33), (4, 0.9)])
+def test_a_small_slice_of_a_gpu_gets_a_share_that_can_boot(gib, share):
+    assert spec_of("cuda", "eager").arguments(checkpoint(), {}, False, gib * 2**30)["gpu_memory_utilization"] == share

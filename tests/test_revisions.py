@@ -30,3 +30,10 @@ def test_a_profile_that_grows_asks_more_only_of_newer_reports(tmp_path, monkeypa
     cases = [case(each) for each in revisions.required_cases("cpu", "smoke", 1)]
     assert main(["gate", str(write_report(tmp_path, cases, revision=revision)), "--require=smoke"]) == status
     assert said in "".join(capsys.readouterr())
+
+
+def test_a_requirement_that_joins_smoke_is_asked_only_of_newer_reports():
+    joined, last = "cpu/llama/eager/bfloat16/kernel.shapes-rotary", revisions.current_revision()
+    assert joined in revisions.required_cases("cpu", "smoke", last)
+    assert joined not in revisions.required_cases("cpu", "smoke", last - 1)
+    assert joined in revisions.required_cases("cpu", "standard", last - 1)

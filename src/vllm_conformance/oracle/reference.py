@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Adapter, Completion, Floats, Request, Run
@@ -161,8 +162,9 @@ class Reference:
     def adapter(
         self, name: str, id: int, seed: int, path: str | None = None, *, adapts_head: bool = False, prefix: str = ""
     ) -> Adapter:
-        """Write a LoRA adapter, into a new folder unless `path` is given."""
-        folder = path or str(Path(self.new_folder(), "adapter"))
+        """Write a LoRA adapter. The same one always gets the same folder, as vLLM refuses an id that moves."""
+        own = json_digest([self._model.name, name, id, seed, adapts_head, prefix])
+        folder = path or str(Path(self._scratch, f"adapter-{own}"))
         self._client.ask(self._model, WriteAdapter(seed, str(folder), adapts_head, prefix))
         return Adapter(name, id, folder, seed, adapts_head=adapts_head)
 

@@ -95,7 +95,8 @@ def _schedules(workloads: Workloads) -> Any:
         "logit_bias": st.tuples(st.tuples(token, st.sampled_from([5.0, -5.0]))),
         **{name: st.integers(1, most) for name, most in workloads.logprobs(prompt=True).items() if most},
     }
-    sampled, optional = ({name: each[name] for name in each if workloads.takes(name)} for each in (sampled, optional))
+    sampled = {name: values for name, values in sampled.items() if workloads.takes(name)}
+    optional = {name: values for name, values in optional.items() if workloads.takes(name)}
     temperature = {"temperature": st.sampled_from([1.0, 0.5, 2.0])}
     request = st.builds(
         lambda text, length, max_tokens, common, sampling: Request(text[:length], max_tokens, **common, **sampling),
