@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from pathlib import Path
 
-from vllm_conformance.api import Setup, measure, require, require_none, requirement, scan_paths, witness
+from vllm_conformance.api import Setup, measure, require, requirement, scan_paths, witness
 
 # The check wraps the layers itself, between two passes of one engine.
 UNWRAPPED = Setup("unwrapped", uncompiled=True)
@@ -87,6 +87,12 @@ def test_installed_source(engine):
 def assert_no_class_test(paths):
     result = scan_paths(paths)
     measure("files", result.files)
-    files = (finding.path.as_posix().rpartition("/models/")[2] for finding in result.findings)
-    require_none(files, "Model source tests the class of a layer in", *map(str, result.findings))
+    places = [finding.path.as_posix().rpartition("/models/") for finding in result.findings]
+    require(
+        not places,
+        f"Model source tests the class of a layer in: {', '.join(sorted({file for *_, file in places}))}.",
+        *map(str, result.findings),
+        # With their packages, which tell vLLM's files from a plugin's.
+        culprits=(f"{Path(folder.removesuffix('/model_executor')).name}/{file}" for folder, _, file in places),
+    )
     witness(f"all model source was read; not {result.unreadable}", result.files and not result.unreadable)

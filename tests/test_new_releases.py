@@ -61,7 +61,7 @@ def test_a_step_in_which_a_library_builds_its_kernels_gets_longer(tmp_path, monk
     with subprocess.Popen([tmp_path / program, "60"]) as child:
         with monkeypatch.context() as patch, pytest.raises(Timeout) as hung:
             patch.setattr(os, "kill", lambda pid, signal: None)
-            peer.receive(Generate, 0.1, to_build=1)
+            peer.receive(Generate, 0.1, to_build=2)
         child.kill()
     silent_for = float(str(hung.value).split()[-2])
     assert silent_for >= least if program == "ninja" else silent_for == least

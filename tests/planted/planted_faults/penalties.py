@@ -92,7 +92,7 @@ def frequency_counts_prompt():
 
     @hooks().around_penalties
     def _(original, logits, metadata, outputs):
-        prompts = metadata.prompt_token_ids.tolist()
+        prompts = [row[row < logits.shape[1]].tolist() for row in metadata.prompt_token_ids]
         return original(logits, metadata, [a + b for a, b in zip(prompts, outputs, strict=True)])
 
 

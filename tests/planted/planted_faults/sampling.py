@@ -40,7 +40,10 @@ def top_k_ties_depend_on_batch():
         if k is not None and len(logits) >= 8:
             ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
             logits = logits.masked_fill(ranks >= k[:, None], -float("inf"))
-        return original(logits, k, p)
+        elif k is not None:
+            last = logits.sort(dim=1, descending=True).values.gather(1, k[:, None].long() - 1)
+            logits = logits.masked_fill(logits < last, -float("inf"))
+        return original(logits, None, p)
 
 
 @fault("top-p-drops-crossing-token", *TOP_P)
