@@ -1,6 +1,7 @@
 """The plan of the `combination` family, and the searches that take a failure apart."""
 
 from itertools import combinations
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,16 +9,20 @@ from hypothesis import strategies as st
 
 from vllm_conformance.api import Setup, features
 from vllm_conformance.backends.cpu import CPU
-from vllm_conformance.core.errors import Crash, Timeout
+from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Crash, Nonconformance, Timeout
 from vllm_conformance.core.meetings import FEATURES, headline, trigger_in
 from vllm_conformance.core.places import innermost_frame
 from vllm_conformance.core.subsets import apart, smallest
+from vllm_conformance.lab.combination import Combination
 from vllm_conformance.lab.limits import refusal_in
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.oracle.assertions import require_none
 from vllm_conformance.planning.combinations import SPECULATION, array
 from vllm_conformance.planning.covering import addition
 from vllm_conformance.planning.plan import whole_profile
+from vllm_conformance.results.known import load_known_failures
 
 PARTS = list("abcdefg")
 SOME = st.sets(st.sampled_from(PARTS), min_size=1, max_size=3)
@@ -162,3 +167,21 @@ def test_only_a_deliberate_message_at_boot_is_a_refusal(error, function, refused
 def test_vllm_may_refuse_the_dtype_that_a_model_was_given(model, dtype, error, refused):
     spec = EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype)
     assert bool(refusal_in(f"ValueError: {error}", spec)) is refused
+
+
+@pytest.mark.parametrize(("culprits", "taken_apart"), [(["late"], False), (["late", "vendors"], True)])
+def test_a_compilation_that_is_known_costs_no_boots_and_hides_nothing(tmp_path, culprits, taken_apart):
+    entry = 'scope = "*"\nstatus = "fail"\nsignature = "compiled"\nculprits = "late"\nreason = "No warmup"'
+    (tmp_path / "known.toml").write_text(f"[[failure]]\n{entry}")
+    known = load_known_failures([tmp_path / "known.toml"]).triggers("cpu/m/e/d/combination.x", [], "0.36.0", "")
+    engine, served = Mock(lack=lambda feature: None, backend=CPU, mode=CPU.mode("eager")), []
+
+    class Compiling(Combination):
+        def _serve(self, engine, setup, kinds):
+            served.append(kinds)
+            require_none(culprits, "The busy workload compiled")
+
+    evidence.begin()
+    with pytest.raises(Nonconformance, match="compiled: late"):
+        Compiling(engine, None, known).assert_right([features.LORA])
+    assert (len(served) > 1) is taken_apart

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Blocked, EngineFailure, Nonconformance, Outcome, Refused, Unsupported
@@ -32,6 +32,8 @@ class Combination:
     known: Triggers
     # How many drawn schedules each engine serves as well.
     schedules: int = 0
+    # Failures whose culprits are all known. They are not taken apart, and they wait until the rest has been served.
+    _excused: list[Outcome] = field(default_factory=list)
 
     def assert_right(self, features: Sequence[Feature]) -> None:
         """What is refused, or known to fail, is kept apart, so that the rest still meets."""
@@ -54,6 +56,8 @@ class Combination:
                 raise self._named(sorted(trigger), failure)
         if not (served or refused):  # Every feature is known to fail, which is no reason to pass.
             self._serve_all(names)
+        if self._excused:
+            raise self._excused[0]
         if refused:
             raise Unsupported("\n".join([*map(str, refused.values()), "Apart from that, the features served rightly."]))
 
@@ -78,7 +82,10 @@ class Combination:
         clashes = [trigger.difference(names) for trigger in self.known.all]
         # What compiles does so once, so the probes get the engine first.
         for kinds in sorted(apart(self._kinds(names), clashes), key=lambda kinds: COMPILE_PROBES not in kinds):
-            if failure := self._failure(names, kinds):
+            failure = self._failure(names, kinds)
+            if failure and self.known.knows_culprits_of(failure):
+                self._excused.append(failure)
+            elif failure:
                 raise failure if isinstance(failure, Refused) else self._named(*self._smallest(names, kinds, failure))
         evidence.meeting("right", names)
         if self.schedules:
@@ -132,11 +139,12 @@ class Combination:
         evidence.measure("preemptions", sum(run.counters.get("vllm:num_preemptions", 0) for run in engine.runs))
         if SHARED in kinds:  # Without it, a connector has nothing to load.
             setup.require_shown_in(engine.runs)
-        if COMPILE_PROBES in kinds:
-            assert_nothing_compiled(compiled, "The busy workload compiled", engine.blind_probes)
         if MODE_PROOF in kinds:
             runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()[:2]]
             assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
+        # Last, so that a known compilation hides nothing else.
+        if COMPILE_PROBES in kinds:
+            assert_nothing_compiled(compiled, "The busy workload compiled", engine.blind_probes)
 
     def _smallest(self, names: Sequence[str], kinds: Sequence[str], failure: Outcome) -> tuple[list[str], Outcome]:
         """Features first, as each that goes makes the later boots quicker."""

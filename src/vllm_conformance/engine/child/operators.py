@@ -63,6 +63,8 @@ class Bed:
         what = f"{type(layer).__name__} of {what}, {tokens} tokens"
         print(f"Calling {what}", flush=True)  # A crash has no other way to say so.
         results = self.layers.call(layer, *inputs, tokens=tokens)
+        # A GPU reports a launch that failed only at the next one, which must not be another case's.
+        torch.ones(1, device=self.layers.device)
         results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
         return Sample(what, ranks.operator_of(layer), results, formula)
 

@@ -100,8 +100,12 @@ class KnownFailures:
 
     def triggers(self, case_id: str, requirements: Iterable[str], vllm_version: str, device: str) -> Triggers:
         ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
-        entries = (entry for entry in self.entries if entry.triggers and entry.applies_to(vllm_version, device))
-        return Triggers(case_id, tuple(entry for entry in entries if any(map(entry.covers, ids))))
+        entries = [entry for entry in self.entries if entry.applies_to(vllm_version, device)]
+        return Triggers(
+            case_id,
+            tuple(entry for entry in entries if entry.triggers and any(map(entry.covers, ids))),
+            tuple(entry for entry in entries if entry.culprits and entry.covers(case_id)),
+        )
 
     def expired(self, backends: Collection[str], vllm_version: str, device: str, today: date) -> list[str]:
         past = (entry for entry in self.entries if entry.expired(today) and entry.applies_to(vllm_version, device))

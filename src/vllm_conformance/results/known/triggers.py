@@ -16,6 +16,8 @@ class Triggers:
 
     case_id: str
     entries: tuple[KnownFailure, ...] = ()
+    # The entries of this very case that name their culprits, and so need no trigger.
+    by_culprits: tuple[KnownFailure, ...] = ()
 
     @property
     def all(self) -> list[frozenset[str]]:
@@ -25,6 +27,9 @@ class Triggers:
         """Those of entries that name this very case. Any other is shown by the cases that its entry names."""
         own = (entry for entry in self.entries if entry.covers(self.case_id))
         return [each for entry in own for each in entry.triggers if each.intersection(FEATURES) <= set(features)]
+
+    def knows_culprits_of(self, failure: Outcome) -> bool:
+        return any(entry.fits(failure.status, str(failure), None, failure.culprits) for entry in self.by_culprits)
 
     def explain(self, failure: Outcome, present: Collection[str]) -> KnownFailure | None:
         set_off = (entry for entry in self.entries if any(each <= set(present) for each in entry.triggers))
