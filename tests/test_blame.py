@@ -36,3 +36,13 @@ def test_a_native_compiler_that_raises_under_a_probe_is_the_engines_crash(monkey
 
 def test_a_library_that_the_suite_misuses_is_the_suites_error():
     assert status_of(rms, [1.0], [True, False]) == "error"
+
+
+def test_a_devices_late_error_is_the_engines_crash_wherever_it_surfaces():
+    torch = pytest.importorskip("torch")
+
+    class OnAFailedDevice:
+        def __array__(self, *args, **kwargs):
+            raise torch.AcceleratorError("CUDA error: invalid argument")
+
+    assert status_of(rms, OnAFailedDevice()) == "crash"

@@ -21,6 +21,8 @@ def crash_or_own_fault(error: Exception) -> Outcome:
     ours = [at for at, file in enumerate(files) if file.is_relative_to(PACKAGE) and file.suffix == ".py"]
     last = ours[-1]
     # Native code has no frame, so what it raises seems to come from its caller.
-    if codes[last] is pass_on.__code__ or (files[last] in CALLERS_OF_VLLM and last < len(files) - 1):
+    called = codes[last] is pass_on.__code__ or (files[last] in CALLERS_OF_VLLM and last < len(files) - 1)
+    # A device reports a kernel's failure later, to whoever uses it next.
+    if called or type(error).__name__ == "AcceleratorError":
         return Crash(f"The engine raised {type(error).__name__}.\n{describe(error)}")
     return SuiteError(f"The suite failed to drive the engine: {type(error).__name__}\n{describe(error)}")
