@@ -108,6 +108,11 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
             '(APIServer pid=1) File "/a/site-packages/vllm/config/model.py", line 1, in verify\n',
             "vllm/config/model.py:1 in verify",
         ),
+        (
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/conv.py", line 1, in forward\n'
+            ' File "/a/site-packages/vllm/_cpu_ops.py", line 2, in conv\n',
+            "vllm/conv.py:1 in forward",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

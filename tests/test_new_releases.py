@@ -12,6 +12,7 @@ from vllm_conformance.core.errors import Timeout
 from vllm_conformance.engine.protocol import Generate
 from vllm_conformance.models.schemes import left_unquantized
 from vllm_conformance.process import supervision
+from vllm_conformance.reference.protocol import RoundKeysAndValues
 
 UNDER_AN_ALIAS = """
 import sys, types
@@ -65,3 +66,19 @@ def test_a_step_in_which_a_library_builds_its_kernels_gets_longer(tmp_path, monk
         child.kill()
     silent_for = float(str(hung.value).split()[-2])
     assert silent_for >= least if program == "ninja" else silent_for == least
+
+
+def test_the_reference_rounds_the_cache_of_a_language_model_inside_another():
+    import torch
+    import transformers
+
+    from vllm_conformance.reference.child.rounding import keys_and_values
+
+    tiny = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=tiny, text_config=tiny | {"vocab_size": 8}, attn_implementation="eager"
+    )
+    model, tokens = transformers.LlavaForConditionalGeneration(config), torch.tensor([[1, 2, 3]])
+    with keys_and_values(model, RoundKeysAndValues("e4m3")):
+        rounded = model(tokens).logits
+    assert not torch.equal(rounded, model(tokens).logits)

@@ -55,6 +55,8 @@ CPU = Backend(
     env={
         # Ranks and workers share the host's cores, so none may claim some for itself.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # They share its memory too. Unless this is set, vLLM wants a NUMA node for each replica; 1 would bind cores.
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",
         # With AMX, vLLM would also round the inputs of 4-bit layers to 8 bits, which their schemes do not.
         "VLLM_CPU_INT4_W4A8": "0",
         "VC_REUSE_GRAPHS": "1",

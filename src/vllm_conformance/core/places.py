@@ -13,7 +13,7 @@ NATIVE_FRAME = re.compile(r'File "(.+?)", line ([1-9]\d*), in (\w+)')
 PLUMBING = re.compile(
     r"/(vllm_conformance|torch|numpy|safetensors|prometheus_client|multiprocessing|concurrent|asyncio)/|contextlib|^<"
     r"|/vllm/(v1/executor|v1/engine|entrypoints|compilation|tracing|utils|distributed/device_communicators)/"
-    r"|/vllm/(v1/serial_utils|v1/worker/worker_base|_custom_ops|model_executor/custom_op)\.py"
+    r"|/vllm/(v1/serial_utils|v1/worker/worker_base|_custom_ops|_cpu_ops|model_executor/custom_op)\.py"
 )
 # A tensor's class only passes an operator's call on.
 PASSES_ON = ("__torch_function__", "__torch_dispatch__")

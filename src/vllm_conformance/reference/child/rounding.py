@@ -60,7 +60,7 @@ def keys_and_values(model: Any, rounding: RoundKeysAndValues | None) -> Iterator
     def through_fp8(tensor: Any) -> Any:
         return tensor.to(FP8_DTYPES[rounding.format]).to(tensor.dtype)
 
-    source: Any = sys.modules[type(model).__module__]
+    source: Any = sys.modules[type(model.get_decoder()).__module__]
     attend = source.eager_attention_forward
 
     def attend_rounded(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
