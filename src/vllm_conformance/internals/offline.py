@@ -141,8 +141,13 @@ class OfflineEngine:
         return True
 
     def add_for_pooling(self, name: str, request: PoolingRequest) -> None:
-        # As vLLM's scoring routes pass a pair's segments on.
-        pair = None if request.second_segment is None else {"compressed_token_type_ids": request.second_segment}
+        pair = None
+        if request.second_segment is not None:
+            # As vLLM's scoring routes pass a pair's segments on.
+            from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+            segments = [int(at >= request.second_segment) for at in range(len(request.prompt))]
+            pair = {"compressed_token_type_ids": compress_token_type_ids(segments)}
         settings = PoolingParams(task=self._task.pooling_task, use_activation=request.activated, extra_kwargs=pair)
         self._engine.add_request(name, self._prompt(request.prompt, request.images), settings)
 
