@@ -113,6 +113,11 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
             ' File "/a/site-packages/vllm/_cpu_ops.py", line 2, in conv\n',
             "vllm/conv.py:1 in forward",
         ),
+        (
+            'Segfault encountered\n File "include/intrin.h", line 9, in add(float)\n'
+            ' File "csrc/moe.cpp", line 7, in void (anonymous namespace)::fused<float, gemm::Micro>(int)\n',
+            "csrc/moe.cpp:7 in fused",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

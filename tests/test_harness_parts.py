@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from vllm_conformance import internals
 from vllm_conformance.backends import known_backends
 from vllm_conformance.cli import doctor
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.facts import ServedLayer, Stack
 from vllm_conformance.core.traffic import Run, Step
-from vllm_conformance.engine import child, devices
+from vllm_conformance.engine import devices
 from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
 from vllm_conformance.lab.lab import Lab
@@ -196,15 +197,18 @@ def test_the_reference_pads_to_the_engines_side_of_longropes_switch(length, swit
 
 
 def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
-    vllm_api = SimpleNamespace(
+    installed = SimpleNamespace(
         platform_classes=lambda: ("acme.Platform",),
         version=lambda: "1",
         device_name=lambda: "Acme",
         device_count=lambda: 1 // 0,
         model_sources=tuple,
         server_command=tuple,
+        argument_fields=dict,
+        warmed_logprobs=dict,
+        device_memory=int,
     )
-    monkeypatch.setattr(child, "vllm_api", vllm_api, raising=False)
+    monkeypatch.setattr(internals, "installed", installed, raising=False)
     monkeypatch.setattr(stack, "source_digest", lambda packages: "")
     assert stack.inspect_stack().count_error.startswith("ZeroDivisionError")
 

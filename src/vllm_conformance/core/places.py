@@ -8,8 +8,9 @@ from itertools import pairwise
 Stack = list[tuple[str, str, str]]
 
 FRAME = re.compile(r'File "(.+?)", line (\d+),? in (\S+)')
-# In the stack that a worker writes of its native code. A frame with no source has line 0.
-NATIVE_FRAME = re.compile(r'File "(.+?)", line ([1-9]\d*), in (\w+)')
+# In the stack that a worker writes of its native code. A frame with no source has line 0, and whether a header's
+# inlined function has a frame depends on the build.
+NATIVE_FRAME = re.compile(r'File "([^"]+)(?<!\.h)(?<!\.hpp)", line ([1-9]\d*), in (?:[\w ()]+::)*(\w+)')
 PLUMBING = re.compile(
     r"/(vllm_conformance|torch|numpy|safetensors|prometheus_client|multiprocessing|concurrent|asyncio)/|contextlib|^<"
     r"|/vllm/(v1/executor|v1/engine|entrypoints|compilation|tracing|utils|distributed/device_communicators)/"
