@@ -93,7 +93,7 @@ def sampler_compiles_per_batch():
     """The sampler's optional stages compile for each batch size that they meet."""
     scale, rank = compiled_per_shape(scale_logits), compiled_per_shape(rank_logprobs)
     hooks().around_temperature(lambda original, logits: (scale(logits), original(logits)))
-    after(hooks().GATHER_LOGPROBS)(lambda gathered, logits, *args: rank(logits))
+    after(hooks().GATHER_LOGPROBS)(lambda gathered, logits, *args: rank(logits.new_zeros(len(logits), 1)))
 
 
 @fault("logprobs-compile-per-count", "recompile.more-logprobs", mode="compile")
