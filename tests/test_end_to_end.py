@@ -33,7 +33,7 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     assert "known failures" in result.stdout
 
     boots = [(cell["cell"], cell["setup"]) for cell in records(tmp_path, "cell")]
-    assert len(boots) == len(set(boots)) == 5
+    assert len(boots) == len(set(boots)) == 6
     assert set(records(tmp_path, "cell")[0]["steps"]) == {"plain", "sampled", "penalties", "logprobs"}
     eager = records(tmp_path, "boot")[0]
     assert [(boot["cell"], boot["setup"]) for boot in records(tmp_path, "boot")] == boots

@@ -15,7 +15,7 @@ from vllm_conformance.planning.discovery import _named_apart, all_requirements
 RANK = Rank(("Platform",), "bfloat16", "cpu", 0, 0, kv_cache_bytes_per_value=2, tensor_parallel_size=1)
 HIDDEN = Rank(("Platform",), None, None, 0, 0)
 PLAIN = EngineFacts("bfloat16", 128, 640, 72, 192, True, 1, (RANK,), kv_cache_blocks=682)
-PLAIN_ENGINE = SimpleNamespace(facts=PLAIN, chosen={}, reference=mock.Mock())
+PLAIN_ENGINE = SimpleNamespace(facts=PLAIN, chosen={}, reference=mock.Mock(), takes=lambda name: True)
 BUILT_IN = [each for each in (vars(features) | vars(deployments)).values() if isinstance(each, Feature)]
 
 

@@ -246,7 +246,7 @@ def test_doctor_says_first_which_modes_the_stack_cannot_offer(monkeypatch, capsy
     monkeypatch.setattr(Lab, "stack", lambda lab: found)
     assert doctor.examine() == 0
     printed = capsys.readouterr().out
-    assert printed.startswith(f"This stack does not have {need}, so these modes will be unsupported: lazy, lazy-graphs")
+    assert printed.startswith(f"This stack does not have {need}, so these will be unsupported: mode lazy, mode lazy-")
     assert "a-plugin-with-a-long-name  2.6.3" in printed
 
 

@@ -19,7 +19,8 @@ DESIGNS = {
 
 
 def plain(block_size, groups):
-    return SimpleNamespace(facts=SimpleNamespace(block_size=block_size, cache_groups=groups, max_length=640))
+    facts = SimpleNamespace(block_size=block_size, cache_groups=groups, max_length=640)
+    return SimpleNamespace(facts=facts, takes=lambda name: True)
 
 
 @pytest.mark.parametrize(
