@@ -7,6 +7,7 @@ import linecache
 import re
 from collections.abc import Callable, Collection
 
+from vllm_conformance.backends.declaration import Need
 from vllm_conformance.core.errors import Refused, Unsupported
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.lab.spec import EngineSpec
@@ -47,9 +48,13 @@ NOT_TO_BE_HAD = re.compile(
 )
 
 
+def _require_met(needs: Collection[Need], stack: Stack, whose: str) -> None:
+    if unmet := [need.what for need in needs if need.what in stack.unmet_needs]:
+        raise Unsupported(f"{whose} needs {unmet[0]}, which this stack does not have.")
+
+
 def require_mode_offered(spec: EngineSpec, stack: Stack) -> None:
-    if unmet := [need.what for need in spec.mode.needs if need.what in stack.unmet_needs]:
-        raise Unsupported(f"Mode {spec.mode.name} needs {unmet[0]}, which this stack does not have.")
+    _require_met(spec.mode.needs, stack, f"Mode {spec.mode.name}")
 
 
 def require_capable(spec: EngineSpec, needs: Collection[str], traits: Callable[[], Collection[str]]) -> None:
@@ -86,8 +91,7 @@ def require_options(names: Collection[str], stack: Stack) -> None:
 def require_servable(spec: EngineSpec, checkpoint: Checkpoint, stack: Stack) -> None:
     backend, variant, head_size = spec.backend, spec.mode.variant, checkpoint.head_size
     for provision in backend.provisions_for(checkpoint.traits):
-        if unmet := [need.what for need in provision.needs if need.what in stack.unmet_needs]:
-            raise Unsupported(f"A {provision.trait} model needs {unmet[0]}, which this stack does not have.")
+        _require_met(provision.needs, stack, f"A {provision.trait} model")
     if variant and (traits := checkpoint.traits.intersection(variant.not_for)):
         raise Unsupported(f"Backend {backend.name} declares that variant {variant.name} serves no {min(traits)} model.")
     if (types := backend.limits.model_types) and checkpoint.model_type not in types:
