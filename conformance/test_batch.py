@@ -2,8 +2,8 @@
 
 from vllm_conformance.api import (
     FORMS,
+    Reason,
     Request,
-    Unsupported,
     assert_served_right,
     features,
     ignored_option,
@@ -11,6 +11,7 @@ from vllm_conformance.api import (
     require,
     require_together,
     requirement,
+    ruled_out,
     serve_together,
     witness,
 )
@@ -63,7 +64,7 @@ def test_cached_state(engine, reference, workloads):
     """In each mode of the prefix cache that vLLM accepts, a recurrent model MUST resume from a cached state rightly."""
     block = engine.facts.block_size
     if block + 40 > workloads.reach:
-        raise Unsupported(f"A block of {block} tokens exceeds the longest prompt of the suite.")
+        raise ruled_out(Reason.SIZE, f"a prompt that crosses a block of {block} tokens")
     prefix = workloads.tokens(min(2, (workloads.reach - 40) // block) * block)
     requests = [Request(prefix + workloads.tokens(extra), 12, **workloads.logprobs()) for extra in (9, 1, 20)]
     runs = [engine.generate([request], keep_prefixes=True) for request in requests]
@@ -75,7 +76,7 @@ def test_cached_state(engine, reference, workloads):
 def test_drain(engine, reference, workloads):
     """When a batch drains to one request, that one MUST go on correctly, from whichever row it had."""
     if engine.facts.asked["max_num_seqs"] < 4:
-        raise Unsupported("The engine's arguments allow fewer than 4 sequences in a batch.")
+        raise ruled_out(Reason.SIZE, "a batch of 4 sequences")
     runs = [
         serve_together(
             engine,
@@ -113,7 +114,7 @@ def test_around(engine, reference, workloads, variant):
     most = engine.facts.asked["max_num_seqs"]
     sizes = [size for size in range(int(variant) - 1, int(variant) + 2) if size <= most]
     if not sizes:
-        raise Unsupported(f"The engine's arguments allow at most {most} sequences in a batch.")
+        raise ruled_out(Reason.SIZE, f"a batch of more than {most} sequences")
     serve_batches_of(engine, reference, workloads, sizes)
 
 

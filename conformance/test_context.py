@@ -4,10 +4,10 @@ Sequences cross each power of two up to 8,192, up to 32,768 in `release`, or up 
 """
 
 from vllm_conformance.api import (
+    Reason,
     Request,
     Setup,
     Stage,
-    Unsupported,
     assert_nothing_compiled,
     assert_right_at_each_length,
     assert_served_right,
@@ -18,6 +18,7 @@ from vllm_conformance.api import (
     require,
     require_together,
     requirement,
+    ruled_out,
     serve_together,
     witness,
 )
@@ -34,7 +35,7 @@ def long_requests(engine, workloads, decode=DECODE, **settings):
     """One text, cut just before each power of two and at the engine's limit. The longest request comes last."""
     asked, length = engine.facts.asked["max_model_len"], engine.length
     if length < SHORTEST and (asked < SHORTEST or not engine.facts.ranks):
-        raise Unsupported(f"The engine's arguments or its model allow {length} tokens, which is no long context.")
+        raise ruled_out(Reason.SIZE, f"a long context: it takes {length} tokens")
     require(
         engine.facts.max_length >= asked or not engine.facts.ranks,
         ignored_option("max_model_len"),
@@ -76,7 +77,7 @@ def large_batches(engine, workloads, **settings):
     facts = engine.facts
     most = min(facts.asked["max_num_seqs"], (facts.kv_cache_blocks or ROWS[-1] + 1) - 1)
     if most < ROWS[0]:
-        raise Unsupported(f"The engine's arguments allow at most {most} sequences in a batch.")
+        raise ruled_out(Reason.SIZE, f"a batch of more than {most} sequences")
     require(
         facts.max_sequences >= most,
         ignored_option("max_num_seqs"),
@@ -112,7 +113,7 @@ def more_than_fits(engine, workloads, **settings):
     ]
     steps = 12 + workloads.steps_to_fill(lengths[: facts.max_sequences])
     if each * block > (window or facts.max_length) or each * block + steps > facts.max_length:
-        raise Unsupported(f"The engine's arguments allow {facts.max_sequences} sequences, which cannot fill its cache.")
+        raise ruled_out(Reason.SIZE, f"a batch that fills its cache: it takes {facts.max_sequences} sequences")
     return [workloads.request(length, steps, **settings) for length in (facts.max_length - steps, *lengths)]
 
 

@@ -40,6 +40,7 @@ def assert_wrapping_changes_nothing(trial):
     witness("two unwrapped passes agree well enough for a wrong output to show", limit < 1)
     measure("layer calls", len(trial.plain))
     lines = [f"The wrapped pass takes another turn at {line}" for line in trial.lines]
+    place = trial.raised.origin.place if trial.raised else ""
 
     for expected, got in zip_longest(trial.plain, trial.wrapped):
         if got is None and trial.raised:
@@ -57,12 +58,14 @@ def assert_wrapping_changes_nothing(trial):
             "Wrapping the layers changes what the model runs.",
             f"The model's code is wrong: {fault}",
             *lines,
+            place=place,
         )
     require(
         not trial.raised and (trial.same_tokens or limit > SAME_OUTPUT),
         "Wrapping the layers changes what the model runs.",
         f"The model's code is wrong after its last layer: {trial.raised or 'it gave other tokens.'}",
         *lines,
+        place=place,
     )
 
 

@@ -4,13 +4,14 @@ A layer is built in a worker as a model builds it, so the platform's own version
 """
 
 from vllm_conformance.api import (
+    Reason,
     Request,
     Setup,
-    Unsupported,
     assert_operator_right,
     ignored_option,
     require,
     requirement,
+    ruled_out,
     witness,
 )
 
@@ -49,7 +50,7 @@ def test_shapes(engine, workloads, variant):
 def test_quantized(engine, workloads, variant):
     """A linear layer of 8-bit weights MUST be right at real widths, if the platform has a kernel for it."""
     if engine.dtype == "float32":
-        raise Unsupported("Quantised kernels take 16-bit inputs.")
+        raise ruled_out(Reason.RELEASE, "quantised kernel for float32")
     judge(engine, workloads, f"{variant}-linear")
 
 
@@ -88,7 +89,7 @@ def one_layer(name):
 def test_attention(engine, workloads, variant):
     """At this head size, attention over the paged cache MUST be right in prefill, in decode and in mixed batches."""
     if int(variant) not in (engine.backend.limits.head_sizes or [int(variant)]):
-        raise Unsupported(f"Backend {engine.backend.name} declares head sizes {engine.backend.limits.head_sizes}.")
+        raise ruled_out(Reason.DECLARED, f"head size {variant}")
     lengths = [length for length in PROMPTS if length + DECODE <= workloads.reach]
     samples = engine.try_attention(
         [Request((3 + row,) * length, DECODE, arrives=row) for row, length in enumerate(lengths)]

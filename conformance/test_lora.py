@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from vllm_conformance.api import (
     EngineFailure,
+    Reason,
     Request,
     Stage,
     assert_mode_ran,
@@ -14,6 +15,7 @@ from vllm_conformance.api import (
     features,
     require,
     requirement,
+    ruled_out,
     serve_together,
     witness,
 )
@@ -160,11 +162,13 @@ def test_prompt_logprobs(engine, reference, workloads):
 
 @requirement("other-prefix", setup=LORA, stage=Stage.MAY_END_ENGINE)
 def test_other_prefix(engine, reference, workloads):
-    """An adapter whose names have another prefix, as after training inside a wrapper, MUST be applied or refused."""
+    """An adapter whose names have another prefix, as after training inside a wrapper, MUST NOT be ignored."""
+    prompts = short_prompts(workloads)
+    serve(engine, reference, workloads, prompts, [[None], adapters(reference, 89)])
     adapter = reference.adapter("wrapped", 86, 86, prefix="language_model.")
     try:
-        serve(engine, reference, workloads, short_prompts(workloads), [[adapter], [None]])
+        serve(engine, reference, workloads, prompts, [[adapter], [None]])
     except EngineFailure as failure:
-        if not str(failure).startswith("The engine raised ValueError."):
-            raise
-        witness("the adapter was refused", True)
+        if refusal := next((each for each in failure.thrown if each.on_purpose and each.kind == "ValueError"), None):
+            raise ruled_out(Reason.REFUSED, "an adapter whose names have another prefix", str(refusal)) from None
+        raise

@@ -6,13 +6,14 @@ from vllm_conformance.api import (
     IMAGE_SIZES,
     Images,
     PoolingRequest,
+    Reason,
     Stage,
-    Unsupported,
     assert_nothing_compiled,
     assert_pooled_in_mode,
     assert_vectors_match,
     for_models_that_are,
     requirement,
+    ruled_out,
     witness,
 )
 
@@ -49,7 +50,7 @@ def assert_pooled_right(engine, reference, batches, **how):
 
 def skip_text_and_image(engine):
     if engine.checkpoint.pooling == "text-and-image":
-        raise Unsupported("vLLM neither compiles nor caches a model that embeds both texts and images.")
+        raise ruled_out(Reason.RELEASE, "compilation or cache for a model that embeds both texts and images")
 
 
 @requirement("alone", where=POOLS, inside=True, smoke=True)
@@ -69,7 +70,7 @@ def test_batch(engine, reference, workloads):
 def test_activation(engine, reference, workloads):
     """A request that asks for a normalised vector or for probabilities MUST get them, and its neighbour MUST NOT."""
     if engine.checkpoint.own_activation:
-        raise Unsupported("The checkpoint names an activation of its own, which the reference does not follow.")
+        raise ruled_out(Reason.MODEL, "no activation of its own, which the reference does not follow")
     plain = unequal(engine, workloads)
     assert_pooled_right(engine, reference, [[each for one in plain for each in (one, replace(one, activated=True))]])
 
@@ -78,7 +79,7 @@ def test_activation(engine, reference, workloads):
 def test_pairs(engine, reference, workloads):
     """A query and a document that are ranked together MUST each get their own segment's embedding."""
     if not (engine.checkpoint.has_segments and engine.checkpoint.pooling == "classify"):
-        raise Unsupported("The model is no classifier with segment embeddings.")
+        raise ruled_out(Reason.MODEL, "segment embeddings and a classifier")
     pairs = [
         replace(each, second_segment=workloads.between(1, len(each.prompt))) for each in unequal(engine, workloads)
     ]
@@ -115,7 +116,7 @@ def test_cached(engine, reference, workloads):
 def test_images(engine, reference, workloads, pictures):
     """Texts and images that share a batch MUST each give the vector that they give alone."""
     if engine.checkpoint.pooling != "text-and-image":
-        raise Unsupported("The model embeds no images.")
+        raise ruled_out(Reason.MODEL, "embeddings of images")
     images = [PoolingRequest((), images=Images((pictures.new(size).png,), ())) for size in IMAGE_SIZES]
     mixed = [each for image in images for each in (request(engine, workloads, 7), image)]
     assert_pooled_right(engine, reference, [images[:1], mixed])

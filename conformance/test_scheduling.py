@@ -7,9 +7,9 @@ from itertools import permutations
 from vllm_conformance.api import (
     FORMS,
     Mistake,
+    Reason,
     Request,
     Setup,
-    Unsupported,
     assert_each_distributed_right,
     assert_seeds_keep_repeating,
     assert_seeds_repeat,
@@ -21,6 +21,7 @@ from vllm_conformance.api import (
     read_schedule,
     require,
     requirement,
+    ruled_out,
     witness,
     witness_exposes,
 )
@@ -124,7 +125,7 @@ def assert_field_stays_with_its_request(engine, reference, workloads, field):
 def test_field(engine, reference, workloads, variant):
     """The field MUST act on the requests that set it, and on none beside or after them."""
     if variant == "allowed-token-ids" and not workloads.allows(variant):
-        raise Unsupported(f"Backend {engine.backend.name} lacks {variant}.")
+        raise ruled_out(Reason.DECLARED, variant)
     assert_field_stays_with_its_request(engine, reference, workloads, FIELDS[variant])
 
 
@@ -132,7 +133,7 @@ def test_field(engine, reference, workloads, variant):
 def test_text_field(engine, reference, workloads, variant):
     """The field, given as text, MUST act on the requests that set it, and on none beside or after them."""
     if reference.vocabulary.spells_any_text:
-        raise Unsupported("The tokenizer does not give the same tokens back from text; `server` tests this field.")
+        raise ruled_out(Reason.MODEL, "a tokenizer that gives the same tokens back from text")
     assert_field_stays_with_its_request(engine, reference, workloads, TEXT_FIELDS[variant])
 
 
@@ -140,7 +141,7 @@ def test_text_field(engine, reference, workloads, variant):
 def test_logprob_field(engine, reference, workloads, variant):
     """Each request MUST get the logprobs that it asked for: no more, no fewer, and its own."""
     if variant == "prompt-logprobs" and not workloads.allows(variant):
-        raise Unsupported(f"Backend {engine.backend.name} lacks {variant}.")
+        raise ruled_out(Reason.DECLARED, variant)
     most = workloads.logprobs()["logprobs"]
 
     def field(free, beside, eos):
@@ -178,7 +179,7 @@ def chunk_size(engine):
     engine.require_enabled("chunked-prefill")
     chunk = engine.facts.prefill_chunk
     if chunk + 17 > engine.facts.max_length:
-        raise Unsupported(f"The backend's chunk of {chunk} tokens holds the longest prompt of the suite.")
+        raise ruled_out(Reason.SIZE, f"a prompt that crosses a chunk of {chunk} tokens")
     return chunk
 
 
@@ -226,7 +227,7 @@ def test_chunked_seed(engine, reference, workloads):
     assert_seeds_repeat(whole, audit)
     steps = len({done.steps[0] for done in run.completions})
     if steps == len(requests) and "recurrent" in engine.traits and engine.facts.prefix_caching:
-        raise Unsupported("Under prefix caching, the backend splits a recurrent model's prompts only between blocks.")
+        raise ruled_out(Reason.RELEASE, "way to split a recurrent model's cached prompt inside a block")
     require_chunked(steps * chunk >= sum(len(request.prompt) for request in requests), chunk)
     witness("two prompts ended in one step, so one of them was split", steps < len(requests))
 
@@ -237,7 +238,7 @@ def test_prefix_cache(engine, reference, workloads):
     engine.require_enabled("prefix-caching")
     block = engine.facts.block_size
     if 2 * block + 30 > engine.facts.max_length:
-        raise Unsupported(f"Two of the backend's blocks of {block} tokens exceed the longest prompt of the suite.")
+        raise ruled_out(Reason.SIZE, f"a prompt that crosses two blocks of {block} tokens")
     first, second, other = (workloads.tokens(block) for _ in range(3))
     settings = workloads.logprobs()
     engine.generate([Request(first + second + workloads.tokens(9), 2), Request(other + workloads.tokens(9), 2)])
@@ -265,7 +266,7 @@ def test_preemption(engine, reference, workloads):
     settings = workloads.logprobs(prompt=True)
     edge, room = features.block_edge(engine.facts), engine.facts.max_length
     if edge + 56 > room:
-        raise Unsupported(f"A block of {edge} tokens holds the longest request of the suite, so none grows.")
+        raise ruled_out(Reason.SIZE, f"a request that outgrows a block of {edge} tokens")
     # A sliding window gives blocks back, so it may take more requests to fill the cache.
     for count in (9, 27, 81):
         lengths = [edge - 38 + 3 * (row % 9) for row in range(count)]
@@ -343,11 +344,9 @@ def test_compile_cache(engine, reference, workloads):
     saved = sum(rank.models_saved for rank in engine.facts.ranks)
     compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.served_traits)
     if not saved and (compiles_otherwise or not workloads.allows("compile-cache")):
-        raise Unsupported(
-            f"Backend {engine.backend.name} declares that mode {engine.mode.name} keeps no model in vLLM's cache."
-        )
+        raise ruled_out(Reason.DECLARED, f"a model in vLLM's compile cache in mode {engine.mode.name}")
     if not saved and all(rank.declines_compile_cache for rank in engine.facts.ranks):
-        raise Unsupported("The model's code asks vLLM not to keep it once it is compiled.")
+        raise ruled_out(Reason.MODEL, "code that lets vLLM keep it once it is compiled")
     require(
         saved,
         "The first boot saved nothing in the compile cache.",

@@ -6,9 +6,9 @@ from dataclasses import replace
 from vllm_conformance.api import (
     Call,
     Mistake,
+    Reason,
     Request,
     Stage,
-    Unsupported,
     assert_distributed_right,
     assert_each_distributed_right,
     assert_seeds_repeat,
@@ -25,6 +25,7 @@ from vllm_conformance.api import (
     odd_requests,
     require,
     requirement,
+    ruled_out,
     scenes,
     search_beams,
     text_of,
@@ -354,7 +355,7 @@ def test_disconnect(engine, server, reference, workloads, texts, variant):
     before, longest = server.metrics(), min(engine.facts.max_length, 4096) - 8
     # A whole answer shows no progress, so a neighbour's stream must have room to say when to hang up.
     if not (count := min(6, engine.facts.max_sequences - (variant == "whole"))):
-        raise Unsupported("The engine's arguments allow one sequence, and the check needs two.")
+        raise ruled_out(Reason.SIZE, "a batch of 2 sequences")
     leaving = [texts.call("completions", 8, longest, variant == "stream", abort_after=6 + row) for row in range(count)]
     staying = [
         texts.call("completions", 5 + row, 24, True, arrives=3 * row, **workloads.logprobs()) for row in range(6)
@@ -364,7 +365,7 @@ def test_disconnect(engine, server, reference, workloads, texts, variant):
     witness("the clients hung up in mid-answer", all(reply.cut for reply in replies[: len(leaving)]))
     gauges = ("vllm:num_requests_running", "vllm:kv_cache_usage_perc")
     if not before.keys() >= {*gauges, "vllm:generation_tokens"}:
-        raise Unsupported("The server shows no metrics, which alone say whether a request has stopped.")
+        raise ruled_out(Reason.REFUSED, "its metrics, which alone say whether a request has stopped")
     deadline, polls, now = time.monotonic() + ABORT_SECONDS, 0, {}
     while time.monotonic() < deadline and not (now and all(now[name] <= before[name] + 1e-9 for name in gauges)):
         # The gauges move only when the engine steps.

@@ -1,6 +1,6 @@
 """A constrained output satisfies its constraint, and is the best that the constraint allows.
 
-`regex` and `jsonschema` judge it. vLLM may refuse a schema, but it may not accept one and then break it.
+`regex` and `jsonschema` judge it. vLLM may not accept a schema and then break it. One that it refuses is a gap.
 """
 
 import json
@@ -11,6 +11,7 @@ from vllm_conformance.api import (
     REFUSED,
     Constraint,
     Mistake,
+    Reason,
     Request,
     Setup,
     assert_each_distributed_right,
@@ -21,10 +22,10 @@ from vllm_conformance.api import (
     features,
     keyword_groups,
     measure,
-    note,
     require,
     require_none,
     requirement,
+    ruled_out,
     tempted,
     witness,
     witness_exposes,
@@ -129,19 +130,22 @@ def assert_keywords_hold(engine, reference, workloads, texts, group):
         if cause := breach_of(done, texts.vocabulary):
             broken.setdefault(name, f"With {name} ({place}): {cause}.")
         (refused if done.finish_reason == REFUSED else finished if done.finish_reason == "stop" else set()).add(name)
-    if refused:
-        note(f"vLLM refuses some schemas with {', '.join(sorted(refused))}")
     require_none(broken, "An accepted schema was broken", *broken.values())
     served = tuple(done for done in run.completions if done.finish_reason != REFUSED)
     measure("documents", len(served))
     if served:
         assert_constrained(reference.audit(replace(run, completions=served), [Mistake.NO_PROCESSING]), texts)
     witness("each keyword was refused or gave a whole document", finished | refused == {name for name, *_ in rows})
+    if refused:
+        what = f"schemas with {', '.join(sorted(refused))}"
+        raise ruled_out(
+            Reason.REFUSED, what, f"The {len(served)} documents that it served are right.", culprits=refused
+        )
 
 
 @requirement("schema", variants=keyword_groups(), setup=TEXT)
 def test_schema(engine, reference, workloads, texts, variant):
-    """A schema MUST be refused, or else be satisfied however the model is biased toward breaking it."""
+    """A schema that is accepted MUST be satisfied, however the model is biased toward breaking it."""
     assert_keywords_hold(engine, reference, workloads, texts, variant)
 
 

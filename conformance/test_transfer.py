@@ -7,8 +7,8 @@ import json
 from dataclasses import replace
 
 from vllm_conformance.api import (
+    Reason,
     Request,
-    Unsupported,
     assert_served_right,
     deployments,
     features,
@@ -16,6 +16,7 @@ from vllm_conformance.api import (
     measure,
     require,
     requirement,
+    ruled_out,
     shipped_mode,
     witness,
 )
@@ -31,7 +32,7 @@ def block_prompts(engine, workloads, count):
     block = engine.facts.block_size
     whole = block * max(1, 128 // block)
     if whole + 40 > workloads.reach:
-        raise Unsupported(f"A block of {block} tokens exceeds the longest prompt of the suite.")
+        raise ruled_out(Reason.SIZE, f"a prompt that crosses a block of {block} tokens")
     return [workloads.tokens(whole + 3 + row % 9) for row in range(count)]
 
 
@@ -59,7 +60,7 @@ def assert_loaded_right(engine, reference, run, prompts):
 def save_and_load(engine, reference, workloads, prompts, neighbours=()):
     """In between, the engine forgets its own cache and fills it with other requests, so a load that is lost shows."""
     if deployments.connector_in(engine.facts.asked).startswith(ONLY_PASS_ON):
-        raise Unsupported("The connector passes blocks on to another engine, and keeps none for this one.")
+        raise ruled_out(Reason.ARGUMENTS, "a connector that keeps blocks for its own engine")
     assert_served_right(reference.audit(engine.generate([*one_by_one(workloads, prompts), *neighbours])))
     engine.generate(one_by_one(workloads, block_prompts(engine, workloads, len(prompts))))
     run = engine.generate([*one_by_one(workloads, prompts[::-1]), *neighbours])
@@ -117,7 +118,7 @@ def test_handed_over(engine, reference, workloads):
     """An engine that decodes what another has prefilled MUST get the blocks from it, and give what one engine would."""
     config = engine.facts.asked["kv_transfer_config"]
     if config["kv_connector"] in ONLY_KEEP:
-        raise Unsupported("The connector keeps blocks for its own engine, and passes none on.")
+        raise ruled_out(Reason.ARGUMENTS, "a connector that passes blocks on")
     prompts = block_prompts(engine, workloads, 8)
     requests = one_by_one(workloads, prompts)
     prefilled = engine.generate([replace(each, max_tokens=1, kv_transfer=FOR_REMOTE_DECODE) for each in requests])

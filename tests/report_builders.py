@@ -58,12 +58,24 @@ def environment(backend="cpu", **build):
 
 
 def write_report(
-    directory, cases, *, plan=None, shard=None, selection=None, build=None, revision=None, extra=(), environments=None
+    directory,
+    cases,
+    *,
+    plan=None,
+    shard=None,
+    selection=None,
+    build=None,
+    revision=None,
+    extra=(),
+    environments=None,
+    of_plan=None,
 ):
     planned = [each["id"] for each in cases] if plan is None else plan
     ledger = Ledger.create(directory, overwrite=False)
     chosen = {"profile": "standard", "backends": [], "seed": 0, **(selection or {})}
-    ledger.write({"type": "plan", "cases": planned, "shard": shard, "selection": chosen, "revision": revision})
+    ledger.write(
+        {"type": "plan", "cases": planned, "shard": shard, "selection": chosen, "revision": revision, **(of_plan or {})}
+    )
     backends = dict.fromkeys(each["backend"] for each in cases)
     environments = environments or [environment(backend, **(build or {})) for backend in backends]
     for record in (*environments, *cases, *extra):

@@ -16,9 +16,8 @@ from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core.digests import source_digest
 from vllm_conformance.engine import build_caches
-from vllm_conformance.engine.build_caches import compile_caches
+from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.environment import base_environment, graph_tag
-from vllm_conformance.lab import lab
 from vllm_conformance.lab.host import Host
 from vllm_conformance.models.catalogue import find_model
 
@@ -28,6 +27,13 @@ sys.path.insert(0, str(PLANTED))
 from trials import bench, trial
 
 from vllm_conformance.models.child.checkpoints import write_tiny
+
+
+def compile_caches(*args):
+    caches = CompileCaches()
+    variables = caches.variables(*args)
+    caches.release()
+    return variables
 
 
 def test_no_graph_outlives_a_change_of_build(tmp_path, monkeypatch):
@@ -46,7 +52,7 @@ def test_kernels_outlive_a_change_of_vllm_but_not_of_torch_or_the_processor(tmp_
         build = {"vllm": "0.30", "vllm-gaudi": "1", "source": "a", "torch": "2.13", "driver": "1"} | changed
         found = compile_caches(build, tmp_path / "vllm", None)
         inductor = Path(found["TORCHINDUCTOR_CACHE_DIR"])
-        return inductor / "q6" / "kernel.so", Path(found["TRITON_CACHE_DIR"], "kernel"), inductor / "fxgraph"
+        return inductor / "q6" / "kernel.cpp", Path(found["TRITON_CACHE_DIR"], "kernel"), inductor / "fxgraph"
 
     def found_by(**changed):
         return [file.exists() for file in files(**changed)]
@@ -103,23 +109,62 @@ def test_a_checkpoint_is_kept_until_its_recipe_or_seed_changes(tmp_path, monkeyp
     assert (write_tiny(recipe, 1) / weights.name).read_bytes() != weights.read_bytes()
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-1] + b"?", None])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_damaged_checkpoint_is_written_again(tmp_path, monkeypatch, name, damage):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path))
+    file = write_tiny(find_model("llama").recipe, 0) / name
+    whole = file.read_bytes()
+    file.write_bytes(damage(whole)) if damage else file.unlink()
+    assert (write_tiny(find_model("llama").recipe, 0) / name).read_bytes() == whole
+
+
+def test_a_damaged_or_unfinished_kernel_is_dropped_once_no_run_uses_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VC_CACHE", str(tmp_path / "cache"))
+    boot, library, run = ({}, tmp_path / "vllm", None), Path("/bin/sh").read_bytes(), CompileCaches()
+    folder = Path(run.variables(*boot)["TORCHINDUCTOR_CACHE_DIR"], "q6")
+    (folder / "whole.so").write_bytes(library)
+    (folder / "half.so").write_bytes(library[: len(library) // 2])
+    compile_caches(*boot)
+    assert sorted(os.listdir(folder)) == ["half.so", "whole.so"]
+    run.release()
+    os.utime(folder / "whole.so", (0, 0))  # As when a CI system restores the cache.
+    compile_caches(*boot)
+    assert os.listdir(folder) == ["whole.so"]
+    (folder / "whole.so").write_bytes(library[:999] + bytes(len(library) - 999))
+    compile_caches(*boot)
+    assert os.listdir(folder) == []
+
+
 @pytest.mark.long
 def test_a_late_compile_shows_with_warm_caches_and_release_starts_with_empty_ones(tmp_path, monkeypatch):
-    was_warm = []
+    was_warm, of_caches = [], CompileCaches.variables
 
     def noting(*args):
-        variables = compile_caches(*args)
+        variables = of_caches(*args)
         was_warm.append(any(Path(variables["TORCHINDUCTOR_CACHE_DIR"]).glob("*/*.so")))
         return variables
 
-    monkeypatch.setattr(lab, "compile_caches", noting)
+    monkeypatch.setattr(CompileCaches, "variables", noting)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     late = "recompile.first-logprobs"
     with Host.shared(base_environment(1)):
         for report in (tmp_path / "first", tmp_path / "second"):
             cli.main(["run", *LLAMA_EAGER, f"--check={late}", f"--report={report}"])
             assert "batched_count_greater_than" in by_requirement(report)[late]["message"]
-        assert cli.main(["run", *LLAMA_EAGER, "--profile=release", "--dtype=bfloat16", "--check=mode.dtype"]) == 0
+        assert (
+            cli.main(
+                [
+                    "run",
+                    *LLAMA_EAGER,
+                    "--profile=release",
+                    "--dtype=bfloat16",
+                    "--check=mode.dtype",
+                    f"--report={tmp_path / 'third'}",
+                ]
+            )
+            == 0
+        )
     assert was_warm[1:] == [True, False]
 
 

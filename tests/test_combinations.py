@@ -7,22 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_conformance.api import Setup, features
+from vllm_conformance.api import features
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Crash, Nonconformance, Timeout
-from vllm_conformance.core.meetings import FEATURES, headline, trigger_in
+from vllm_conformance.core.meetings import FEATURES, headline
 from vllm_conformance.core.places import innermost_frame
 from vllm_conformance.core.subsets import apart, smallest
 from vllm_conformance.lab.combination import Combination
-from vllm_conformance.lab.limits import refusal_in
-from vllm_conformance.lab.spec import EngineSpec
-from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.assertions import require_none
-from vllm_conformance.planning.combinations import SPECULATION, array
+from vllm_conformance.planning.combinations import SPECULATION, array, features_of
 from vllm_conformance.planning.covering import addition
 from vllm_conformance.planning.plan import whole_profile
 from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.results.older import with_outcome
 
 PARTS = list("abcdefg")
 SOME = st.sets(st.sampled_from(PARTS), min_size=1, max_size=3)
@@ -57,8 +55,8 @@ def test_a_known_failure_blinds_no_other_pair(clashes):
 
 
 @pytest.mark.parametrize("parts", [[], ["lora"], ["ngram", "bad-words"]])
-def test_a_failing_set_can_be_read_back_from_its_message(parts):
-    assert trigger_in(headline(parts)) == set(parts)
+def test_an_old_reports_failing_set_is_read_from_its_message(parts):
+    assert with_outcome({"status": "fail", "message": headline(parts)})["trigger"] == sorted(parts)
 
 
 @pytest.mark.parametrize(
@@ -122,13 +120,11 @@ def test_a_failing_set_can_be_read_back_from_its_message(parts):
     ],
 )
 def test_a_crash_or_a_hang_is_placed_outside_the_plumbing(log, frame):
-    assert innermost_frame(log) == frame
+    assert str(innermost_frame(log) or "") == frame
 
 
 def ended(kind, words, frame):
-    failure = kind(f"The engine raised {words}")
-    failure.frame = frame
-    return failure
+    return kind(*f"The engine raised {words}".split("\n"), frame=frame)
 
 
 @pytest.mark.parametrize(
@@ -148,37 +144,6 @@ def test_crashes_without_a_place_are_told_apart_by_their_errors():
     assert not ended(Crash, "IndexError.", "").is_like(ended(Crash, "RuntimeError.", ""))
 
 
-@pytest.mark.parametrize(
-    ("error", "function", "refused"),
-    [
-        ("AssertionError: All drafting layers should share a group", "validate_same_kv_cache_group", True),
-        ("AssertionError: the shapes differ", "load_weights", False),
-        ("ValueError: Bloom does not support LoRA yet.", "load_lora_model", True),
-        ("ValidationError: 1 error\nmamba_cache_mode\n  Input should be 'align' or 'none'", "__init__", True),
-        ("ValidationError: 1 error\n  Value error, Model Runner V2 requires Triton.", "__init__", True),
-        ("AttributeError: 'Runner' object has no attribute 'drafter'", "initialize", False),
-    ],
-)
-def test_only_a_deliberate_message_at_boot_is_a_refusal(error, function, refused):
-    setup = Setup.of([features.DRAFT_MODEL], combined=True)
-    spec = EngineSpec(CPU, built_in_models()["llama"], CPU.mode("eager"), "bfloat16", setup)
-    assert bool(refusal_in(f"{error}\nRaised at {__file__}:1 in {function}.", spec)) is refused
-
-
-@pytest.mark.parametrize(
-    ("model", "dtype", "error", "refused"),
-    [
-        ("mxfp4-moe", "float16", "torch.float16 is not supported for quantization method gpt_oss_mxfp4.", True),
-        ("llama", "float16", "torch.float16 is not supported for quantization method fp8.", False),
-        ("gemma2", "float16", "The model type 'gemma2' does not support float16. Reason: instability.", True),
-        ("gemma2", "bfloat16", "The model type 'gemma2' does not support float16. Reason: instability.", False),
-    ],
-)
-def test_vllm_may_refuse_the_dtype_that_a_model_was_given(model, dtype, error, refused):
-    spec = EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype)
-    assert bool(refusal_in(f"ValueError: {error}", spec)) is refused
-
-
 @pytest.mark.parametrize(("culprits", "taken_apart"), [(["late"], False), (["late", "vendors"], True)])
 def test_a_compilation_that_is_known_costs_no_boots_and_hides_nothing(tmp_path, culprits, taken_apart):
     entry = 'scope = "*"\nstatus = "fail"\nsignature = "compiled"\nculprits = "late"\nreason = "No warmup"'
@@ -195,3 +160,52 @@ def test_a_compilation_that_is_known_costs_no_boots_and_hides_nothing(tmp_path, 
     with pytest.raises(Nonconformance, match="compiled: late"):
         Compiling(engine, None, known).assert_right([features.LORA])
     assert (len(served) > 1) is taken_apart
+
+
+def met_by(tmp_path, trigger, row, faults):
+    """Serves a row on a double that crashes wherever all the parts of one of the faults meet."""
+    entry = f'scope = "*"\nstatus = "crash"\nsignature = "known"\ntrigger = "{trigger}"\nreason = "Traced"'
+    (tmp_path / "known.toml").write_text(f"[[failure]]\n{entry}")
+    case_id = "cpu/m/e/d/combination.x"
+    known = load_known_failures([tmp_path / "known.toml"]).triggers(case_id, ["combination.x"], "0.36.0", "")
+
+    class Faulty(Combination):
+        def _serve(self, engine, setup, kinds):
+            for words, parts in faults.items():
+                if {*parts.split()} <= {*(feature.name for feature in setup.features), *kinds}:
+                    raise Crash(words)
+
+    seen, failure = evidence.begin(), None
+    try:
+        Faulty(Mock(lack=lambda _: None, backend=CPU, mode=CPU.mode("eager")), None, known).assert_right(
+            features_of(row)
+        )
+    except Crash as crash:
+        failure = crash.record
+    return failure, [" + ".join(each["of"]) for each in seen.meetings if each["outcome"] == "apart"]
+
+
+@pytest.mark.parametrize(
+    ("known", "vendors", "found"),
+    [
+        ("draft prompt-embeddings embedded-prompts", "draft prompt-embeddings top-k", "draft prompt-embeddings top-k"),
+        (
+            "draft prompt-embeddings embedded-prompts",
+            "lora adapters prompt-embeddings embedded-prompts",
+            "lora prompt-embeddings",
+        ),
+        ("draft prompt-embeddings", "draft lora bad-words", "bad-words draft lora"),
+        ("never", "draft lora prompt-embeddings", "draft lora prompt-embeddings"),
+    ],
+)
+def test_a_known_failure_of_two_features_hides_no_other(tmp_path, known, vendors, found):
+    faults = {"known": known, "new": vendors}
+    failure, _ = met_by(tmp_path, "draft + prompt-embeddings", "draft.lora.prompt-embeddings", faults)
+    assert (failure.clause, " ".join(failure.trigger)) == ("new", found)
+
+
+@pytest.mark.parametrize(
+    ("fault", "apart"), [("draft pp2", ["draft + pp2"]), ("draft pp2 top-k", ["draft + pp2"]), ("never", [])]
+)
+def test_a_pair_is_kept_apart_only_while_its_fault_is_there_and_that_is_recorded(tmp_path, fault, apart):
+    assert met_by(tmp_path, "draft + pp2", "draft.lora.pp2", {"known": fault})[1] == apart

@@ -1,11 +1,15 @@
 """`explain` and `export` on faults in real vLLM. benchmarks/explanations.py tries every planted one."""
 
+import contextlib
 import sys
 
 import numpy as np
 import pytest
+from report_builders import LLAMA, case, write_report
 from running import LLAMA_EAGER, PLANTED, ROOT, environment, execute, records, suite
 
+from vllm_conformance.cli.diagnose import explain
+from vllm_conformance.core.errors import UsageError
 from vllm_conformance.diagnosis.export import without_paths
 from vllm_conformance.reference.child.captured import _owners
 
@@ -111,3 +115,21 @@ def test_a_lone_request_is_followed_through_wrong_positions():
     steps = [([1, 2, 3], [0, 0, 2]), ([4], [4])]
     captured = [{"input_ids": np.array(ids), "positions": np.array(positions)} for ids, positions in steps]
     assert list(_owners(captured, [(1, 2, 3, 4, 5)])) == [[(0, 0), (0, 1), (0, 2)], [(0, 3)]]
+
+
+@pytest.mark.parametrize(
+    "second_try", [lambda *_: 2, lambda words, plugins: setattr(plugins[0].explanation, "left", "It passes.") or 0]
+)
+def test_a_second_try_that_finds_nothing_loses_no_diagnosis(tmp_path, second_try):
+    def first_try(words, plugins):
+        plugins[0].explanation.failure = "It differs."
+        plugins[0].tensors.parent.mkdir()
+        plugins[0].tensors.write_text("tensors")
+        return 1
+
+    write_report(tmp_path, [case(LLAMA, "fail")])
+    explain(first_try, tmp_path, LLAMA)
+    with contextlib.suppress(UsageError):
+        explain(second_try, tmp_path, LLAMA)
+    [explanation] = records(tmp_path, "explanation")
+    assert (tmp_path / explanation["tensors"]).read_text() == "tensors"

@@ -17,13 +17,17 @@ from vllm_conformance.lab import sizes
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model, hub_model
 from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.planning.engine_arguments import MAX_FILE_BYTES, read_engine_arguments
+from vllm_conformance.planning.engine_arguments import MAX_FILE_BYTES, as_table, read_entries
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.planning.selection import select
 
 YAML = "max-model-len: 8192\nno-enable-prefix-caching: true\ncompilation-config:\n  custom_ops: [all]\n"
 MEANT = {"max_model_len": 8192, "enable_prefix_caching": False, "compilation_config": {"custom_ops": ["all"]}}
 CHECKPOINT = Checkpoint("folder", 512, (), None, 64, None, (), frozenset(), cache_values_per_token=768)
+
+
+def read_engine_arguments(file, assignments):
+    return as_table(read_entries(file, assignments))
 
 
 def from_file(tmp_path, content, *assignments):
@@ -39,6 +43,8 @@ def from_file(tmp_path, content, *assignments):
         YAML.replace("\n", "\r\n\r\n"),
         YAML.replace("max-model-len", "MAX_MODEL_LEN"),
         "---\n# ours\n" + YAML,
+        "max_model_len: 4\n" + YAML,
+        YAML.replace("\n  custom_ops: [all]", """ '{"custom_ops": ["all"]}' """),
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(tmp_path, saved):
@@ -58,7 +64,6 @@ def test_assignments_mean_the_same_and_win_over_the_file(tmp_path):
         ("", "one argument a line"),
         ("- a\n", "one argument a line"),
         ("a: [", "line 1"),
-        (YAML + "max_model_len: 4\n", "max_model_len is given twice"),
         (YAML.encode("utf-16"), "utf-8"),
         ("a: !!python/object/apply:os.getcwd []", "python/object"),
         pytest.param("#" * (MAX_FILE_BYTES + 1), "1 MiB", id="huge"),

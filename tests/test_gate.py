@@ -32,6 +32,10 @@ def gate(capsys, tmp_path, monkeypatch):
     return run
 
 
+def whole(size):
+    return {"profile_sizes": {"cpu": size, "hpu": size}}
+
+
 def assert_fails(result, *phrases):
     status, said = result
     assert status == 1
@@ -40,12 +44,12 @@ def assert_fails(result, *phrases):
 
 
 def test_whole_shards_are_conformant_and_get_merged_views(gate, tmp_path):
-    write_report("one", [case(LLAMA)], shard=[1, 2])
-    write_report("two", [case(MISTRAL)], shard=[2, 2])
+    write_report("one", [case(LLAMA)], shard=[1, 2], of_plan=whole(2))
+    write_report("two", [case(MISTRAL)], shard=[2, 2], of_plan=whole(2))
     status, said = gate("two", "one", output=tmp_path / "merged")
     assert status == 0
     assert "No regression: holds" in said
-    assert "Conformant: yes (2 of 2 cases passed, not held to a profile)" in said
+    assert "Conformant: yes (2 of 2 cases passed, the whole standard profile)" in said
     for name in ("junit.xml", "report.html", "summary.md"):
         view = (tmp_path / "merged" / name).read_text(encoding="utf-8")
         assert "llama" in view and "mistral" in view
@@ -58,10 +62,13 @@ def test_merged_views_never_replace_a_runs_own(gate, tmp_path):
 
 
 def test_a_known_failure_is_no_regression_and_not_conformant(gate):
-    write_report("one", [case(LLAMA, "fail", known=True), case(HPU_LLAMA)])
+    write_report("one", [case(LLAMA, "fail", known=True), case(HPU_LLAMA)], of_plan=whole(1))
     status, said = gate("one")
     assert status == 0
-    assert "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, not held to a profile)" in said
+    assert (
+        "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, the whole standard profile)"
+        in said
+    )
 
 
 def limited(passing, unsupported):
@@ -76,7 +83,7 @@ def limited(passing, unsupported):
         (
             ["parity.decode", "batch.single"],
             ["parity.prompt", "lora.single"],
-            "yes (2 of 4 cases passed, not held to a profile; 2 unsupported, so not proved: lora, parity.prompt)",
+            "yes (2 of 4 cases passed, the whole standard profile; 2 unsupported, so not proved: lora, parity.prompt)",
         ),
         (
             ["parity.decode"],
@@ -97,7 +104,7 @@ def limited(passing, unsupported):
     ],
 )
 def test_limits_are_named_and_too_many_are_not_conformant(gate, passing, unsupported, verdict):
-    status, said = gate(write_report("one", limited(passing, unsupported)))
+    status, said = gate(write_report("one", limited(passing, unsupported), of_plan=whole(len(passing + unsupported))))
     assert status == 0
     assert f"Conformant: {verdict}" in said
     assert f"of {', '.join(unsupported)}: Backend cpu lacks it." in said.partition("Not proved:")[2]

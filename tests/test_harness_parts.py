@@ -14,10 +14,11 @@ from vllm_conformance.cli import doctor
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.facts import ServedLayer, Stack
+from vllm_conformance.core.secrets import WITHHELD, shown
 from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.child import stack
-from vllm_conformance.engine.environment import WITHHELD, base_environment, reportable, shown
+from vllm_conformance.engine.environment import base_environment, reportable
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.lab.spec import SIBLING, EngineSpec
 from vllm_conformance.models.catalogue import built_in_models

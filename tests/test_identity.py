@@ -8,6 +8,7 @@ import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, environment, write_report
 
 from vllm_conformance import cli
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.core.version import from_git
 from vllm_conformance.engine.environment import reportable, switches_in
@@ -198,7 +199,10 @@ def test_the_shipped_entry_for_the_fp8_cache_does_not_excuse_a_wrong_scale():
     failure = (LLAMA.replace("parity.logprobs", "scheduling.fp8-kv-cache"), "fail")
     stack = ("The engine's logprobs differ from the reference.", "0.32.0", "", date.today())
     # The second is the error of the planted fault `fp8-cache-wrong-scale`.
-    assert [known.judge(*failure, *stack, error).known for error in (0.17, 0.86)] == [True, False]
+    assert [
+        known.judge(failure[0], OutcomeRecord(failure[1], stack[0], error=error), *stack[1:]).known
+        for error in (0.17, 0.86)
+    ] == [True, False]
 
 
 def test_a_report_of_format_1_says_what_it_cannot_say(command, tmp_path):

@@ -8,6 +8,7 @@ from report_builders import HPU_LLAMA, LLAMA, LLAMA_BATCH, MISTRAL, case, write_
 from vllm_conformance.cli import main
 from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.planning.plan import named_only, whole_profile
 from vllm_conformance.results.known import Judgement, load_known_failures
@@ -34,7 +35,7 @@ def load(tmp_path):
 
 
 def judge(known, case_id=LLAMA, status="fail", message="logprobs differ\nby 3", vllm="0.32.0", device="Xeon"):
-    return known.judge(case_id, status, message, vllm, device, TODAY)
+    return known.judge(case_id, OutcomeRecord(status, message), vllm, device, TODAY)
 
 
 def problems(known, backends=("cpu",)):
@@ -263,7 +264,25 @@ def test_a_users_entry_stays_strict_beside_a_shipped_one(tmp_path):
 )
 def test_an_entry_covers_any_of_its_culprits_and_no_other(load, culprits, known):
     entries = load(entry(culprits='["Rank", "top_*"]'))
-    assert entries.judge(LLAMA, "fail", "logprobs differ", "0.32.0", "", TODAY, None, culprits).known is known
+    assert (
+        entries.judge(LLAMA, OutcomeRecord("fail", "logprobs differ", culprits=culprits), "0.32.0", "", TODAY).known
+        is known
+    )
+
+
+@pytest.mark.parametrize(
+    ("facts", "known"),
+    [
+        ({"wrong_requests": [["adapters"], ["adapters", "top-k"]], "gap": 2}, True),
+        ({"wrong_requests": [["adapters"], []], "gap": 2}, False),
+        ({"wrong_requests": [["adapters", "images"]], "gap": 2}, False),
+        ({"wrong_requests": [["adapters"]], "gap": 4}, False),
+        ({}, False),
+    ],
+)
+def test_an_entry_can_name_the_requests_that_are_wrong_and_bound_a_gap(load, facts, known):
+    entries = load(entry(requests='"Adapters, !images"', max_gap="3"))
+    assert entries.judge(LLAMA, OutcomeRecord("fail", "logprobs differ", **facts), "0.32.0", "", TODAY).known is known
 
 
 def test_the_gate_reports_a_fault_that_is_fixed_upstream_and_holds(tmp_path, capsys):

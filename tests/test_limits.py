@@ -35,7 +35,7 @@ def test_a_mode_that_the_stack_cannot_offer_is_unsupported_by_its_need():
     stack = Stack((), {}, unmet_needs=(gaudi.INTELS_TORCH.what,))
     limits.require_mode_offered(spec_of("hpu", "regional"), stack)
     limits.require_mode_offered(spec_of("hpu", "lazy"), Stack((), {}))
-    with pytest.raises(Unsupported, match="lazy needs Intel's fork of torch"):
+    with pytest.raises(Unsupported, match=r"Intel's fork of torch.* for mode lazy"):
         limits.require_mode_offered(spec_of("hpu", "lazy"), stack)
 
 
@@ -124,25 +124,8 @@ def test_an_encoder_decoder_model_is_not_asked_for_prompt_embeddings():
 
 
 def test_a_backend_with_its_own_models_says_which():
-    with pytest.raises(Unsupported, match="has no mixtral model; it has llama"):
+    with pytest.raises(Unsupported, match="lacks a mixtral model; it has llama"):
         limits.require_servable(spec_of("spyre", "eager", "float32"), checkpoint(model_type="mixtral"), BARE)
-
-
-@pytest.mark.parametrize(
-    "refusal",
-    [
-        "Model architectures ['JambaForCausalLM'] are not supported for now.",
-        "Model architecture JambaForCausalLM was supported in vLLM until v0.34.0",
-    ],
-)
-def test_an_architecture_that_vllm_does_not_have_is_named(refusal):
-    assert str(limits.missing_architecture(refusal)) == "The installed vLLM has no architecture JambaForCausalLM."
-    assert limits.missing_architecture("Head size 80 is not supported") is None
-
-
-def test_a_model_that_transformers_cannot_lend_is_unsupported():
-    refusal = "ValueError: Layer 0 does not dispatch through the Transformers attention interface and vLLM has no other"
-    assert "cannot serve the model through Transformers" in str(limits.missing_architecture(refusal))
 
 
 def test_gaudis_devices_are_its_module_ids(tmp_path, monkeypatch):
@@ -197,30 +180,10 @@ def test_a_release_with_one_way_to_cache_states_is_still_tested(mode, offered, g
     assert features.state_cache(mode).engine_args(plain).get("mamba_cache_mode") == given
 
 
-@pytest.mark.parametrize(
-    ("feature", "failure", "refused"),
-    [
-        (
-            features.NGRAM,
-            "ValidationError: 1 error\n  Value error, This runner does not yet support: speculation",
-            True,
-        ),
-        (features.LORA, "NotImplementedError: LoRA is not supported for experts here", True),
-        (features.LORA, "ValueError: the shapes differ", False),
-        (features.LORA, "AssertionError: this layout is not supported", False),
-        (features.LORA, "KeyError: 3\nThe end of its log:\n  | ValueError: uvloop is not supported", False),
-        (features.ONE_SEQUENCE, "ValueError: max_num_seqs=1 is not supported", False),
-    ],
-)
-def test_a_capability_that_vllm_refuses_plainly_is_unsupported(feature, failure, refused):
-    spec = replace(spec_of("cpu", "eager"), setup=Setup.of([feature]))
-    assert bool(limits.refusal_in(f"The engine raised an error.\n{failure}", spec)) is refused
-
-
 def test_sparse_attention_on_rocm_gets_aiter_or_is_unsupported():
     spec = spec_of("rocm", "eager")
     assert spec.switches(checkpoint("sparse"))["VLLM_ROCM_USE_AITER"] == "1"
-    with pytest.raises(Unsupported, match="sparse model needs AMD's AITER"):
+    with pytest.raises(Unsupported, match=r"AMD's AITER.* for a sparse model"):
         limits.require_servable(spec, checkpoint("sparse"), replace(BARE, unmet_needs=(gpu.AITER.what,)))
 
 

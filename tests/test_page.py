@@ -124,3 +124,15 @@ def test_without_scripts_the_matrix_is_there_as_text(page, tmp_path):
         assert "pass 1/1" in page.one("#plain").text
     finally:
         page.driver.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": False})
+
+
+def test_a_report_that_is_red_all_over_makes_a_small_page_that_lists_every_case(page, tmp_path):
+    message = "The engine raised IndexError.\n" + "  | a line of its log\n" * 150
+    cases = [each | {"status": "crash", "known": False, "message": message} for each in many_cases(12_000)]
+    write_report(tmp_path, [*cases, case(LLAMA, "fail", message="A rare cause.\nIts details.")])
+    write_views(tmp_path)
+    assert (tmp_path / "report.html").stat().st_size < 10e6
+    page.open(tmp_path)
+    assert page.one("#count").text == "12,001 cases"
+    page.open(tmp_path, f"#{LLAMA}")
+    assert "Its details." in page.one(".message").text

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from running import ROOT, environment, execute, run_pytest
+from running import ROOT, environment, execute, install, run_pytest
 
 from vllm_conformance.cli import main
 from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
@@ -210,6 +210,8 @@ def test_the_requirements_page_has_not_drifted():
 
 
 def test_a_report_folder_outside_the_checkout_changes_nothing_that_is_collected(listed, tmp_path):
-    result = run_pytest("--collect-only", "-q", "--vc-profile=smoke", "-m", "hpu", "--vc-report", tmp_path)
+    words = ("--collect-only", "-q", "--vc-profile", "smoke", "-m", "hpu", "--vc-report", tmp_path)
+    installed = install(ROOT, tmp_path / "site")
+    result = run_pytest(*words, env=environment() | {"PYTHONPATH": str(installed)})
     assert result.returncode == 0, result.stdout
     assert result.stdout.count("::") == len(listed("--backend=hpu", "--profile=smoke"))

@@ -3,6 +3,7 @@
 import linecache
 import re
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.diagnosis.explain import Explainer
 from vllm_conformance.lab.host import Host
+from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.planning.engine_arguments import read_entries
 from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.known import load_known_failures
 
@@ -189,12 +192,53 @@ def test_arguments_that_vllm_overrides_fail_with_both_values():
     [
         ("kv-cache-dtype=fp8", "fp8-cache-emulated", "pass"),
         ("hf-overrides.rms_norm_eps=0.5", "", "pass"),
-        ("logprobs-mode=processed_logprobs", "", "unsupported"),
+        ("logprobs-mode=processed_logprobs", "", "pass"),
+        ("logprobs-mode=raw_logits", "activation-approximated", "fail"),
+        ("load-format=dummy", "", "unsupported"),
     ],
 )
 def test_the_reference_follows_an_argument_or_says_that_it_cannot(argument, planted, status):
     case = with_arguments("parity.decode", argument, planted=planted)
     assert case["status"] == status, case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+@pytest.mark.parametrize(("planted", "status"), [("", "pass"), ("repetition-always-divides", "fail")])
+def test_processed_logits_are_followed_through_a_requests_settings(planted, status):
+    case = with_arguments("sampling.logit-sign-logprobs", "logprobs-mode=processed_logits", planted=planted)
+    assert case["status"] == status, case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_an_accident_at_boot_is_no_refusal_of_a_setting():
+    case = trial("boot-has-an-accident", "llama.moved", "eager", ["parity.decode"])["parity.decode"]
+    assert (case["status"], case["place"]) == ("blocked", "operational.py in _")
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_request_that_is_refused_is_a_gap_and_no_pass():
+    found = trial("odd-requests-refused", "llama", "eager", ["structured.schema-ranges", "lora.other-prefix"])
+    assert [(case["status"], case.get("why")) for case in found.values()] == [("unsupported", "refused")] * 2, found
+
+
+@pytest.mark.usefixtures("outcome")
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("""compilation-config: '{"cudagraph_mode": "NONE"}' """, {"compilation_config": {"cudagraph_mode": "NONE"}}),
+        ("compilation-config.custom_ops+: all,-rms_norm", {"compilation_config": {"custom_ops": ["all", "-rms_norm"]}}),
+        ("""kv-transfer-config: '{"kv_buffer_size": 2k}' """, {"kv_transfer_config": {"kv_buffer_size": 2000}}),
+        ("cudagraph-capture-sizes: 8", {"cudagraph_capture_sizes": [8]}),
+        ("tensor-parallel: '2'", {"tensor_parallel_size": 2}),
+        ("max-model-len: 1K\nenable-prefix-caching: false", {"max_model_len": 1024, "enable_prefix_caching": False}),
+        ("limit-mm-per-prompt: '{\"image\": 2}'", {"limit_mm_per_prompt": {"image": 2}}),
+    ],
+)
+def test_a_file_means_what_it_means_to_vllm_serve(tmp_path, line, meant):
+    (tmp_path / "serve.yaml").write_text(line)
+    with closing(Lab(Settings(), print)) as lab:
+        given = lab.sort_arguments(read_entries(str(tmp_path / "serve.yaml"), []))
+    assert {name: given.engine[name] for name in meant} == meant
 
 
 @pytest.mark.usefixtures("outcome")
@@ -216,6 +260,7 @@ def test_an_argument_that_vllm_does_not_have_is_refused_before_a_report_is_begun
 def test_a_serving_configuration_is_applied_and_its_servers_options_are_noted(tmp_path, capsys):
     (tmp_path / "serve.yaml").write_text(
         "port: 8000\napi-key: hunter2\nresponse-role: bot\nmax-num-seqs: 5\nenforce-eager: true\n"
+        "additional-config: {store: {credentials: 'a,hunter2'}}\n"
     )
     words = ["--backend=cpu", "--model=llama", "--check=batch.configured", f"--engine-config={tmp_path / 'serve.yaml'}"]
     assert cli.main(["run", *words, f"--report={tmp_path}"]) == 0
@@ -223,7 +268,16 @@ def test_a_serving_configuration_is_applied_and_its_servers_options_are_noted(tm
     printed = capsys.readouterr().out
     assert "port was not used" in printed
     assert "response_role went to the server alone" in printed
-    assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
+    assert [file.name for file in tmp_path.rglob("*.*") if "hunter2" in file.read_text()] == ["serve.yaml"]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_report_goes_into_the_current_folder_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["run", "--backend=cpu", "--model=llama", "--check=dispatch.source"]) == 0
+    [report] = (tmp_path / "conformance-reports").iterdir()
+    assert f"Report: {report}" in capsys.readouterr().out
+    assert "Conformant: no (the evidence covers 1 of the" in (report / "summary.md").read_text().replace("**", "")
 
 
 @pytest.mark.usefixtures("outcome")

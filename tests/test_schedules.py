@@ -24,7 +24,7 @@ def read(tmp_path):
 
 
 def test_a_saved_schedule_reads_back_whole_also_as_windows_saves_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("VC_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
     requests = [Request((3, 4), 5, temperature=0.5, logit_bias=((7, -5.0),), arrives=2), Request((9,), 1)]
     path = write_schedule(requests)
     assert read_schedule(path) == requests

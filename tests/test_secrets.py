@@ -5,9 +5,11 @@ import json
 import pytest
 from report_builders import LLAMA, case, write_report
 
-from vllm_conformance.core.secrets import without_secrets
+from vllm_conformance.core import secrets
+from vllm_conformance.core.secrets import remember_secrets, shown, without_secrets
 from vllm_conformance.engine.environment import reportable
 from vllm_conformance.results.ledger import Ledger
+from vllm_conformance.results.reader import read_report
 from vllm_conformance.session.views import write_views
 
 SECRET = "Zq7wXk29Lm"
@@ -23,6 +25,7 @@ SECRET = "Zq7wXk29Lm"
         f"GET https://store.example.org/model?sv=1&sig={SECRET}&sp=r",
         f"non-default args: {{'api_key': ['{SECRET}']}}",
         f'{{"password": "{SECRET}"}}',
+        f"{{'password': 'a,b {SECRET}'}}",
     ],
 )
 def test_a_secret_is_known_by_its_shape_in_messages_logs_and_views(tmp_path, text):
@@ -50,9 +53,9 @@ def test_a_secret_of_the_environment_is_known_wherever_it_turns_up(monkeypatch, 
 
 
 def test_a_variable_that_is_not_known_to_be_harmless_is_kept_as_a_mark():
-    shown = reportable({"VLLM_EXTRA_ARGS": f"--login {SECRET}", "VLLM_PLUGINS": "hpu", "VLLM_USE_X": "1"})
-    assert SECRET not in json.dumps(shown)
-    assert (shown["VLLM_PLUGINS"], shown["VLLM_USE_X"]) == ("hpu", "1")
+    kept = reportable({"VLLM_EXTRA_ARGS": f"--login {SECRET}", "VLLM_PLUGINS": "hpu", "VLLM_USE_X": "1"})
+    assert SECRET not in json.dumps(kept)
+    assert (kept["VLLM_PLUGINS"], kept["VLLM_USE_X"]) == ("hpu", "1")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,36 @@ def test_a_variable_that_is_not_known_to_be_harmless_is_kept_as_a_mark():
         "--max-num-batched-tokens 192",
         "https://github.com/vllm-project/vllm/issues/48421",
         "token 17: key=value",
+        "booting cpu/hf_llama3_8b_instruct/eager and sk-llama-3-8b-instruct-v2",
     ],
 )
 def test_ordinary_text_is_left_alone(text):
     assert without_secrets(text) == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "secret"),
+    [
+        ({"additional_config": {"license_key": SECRET}}, SECRET),
+        ({"additional_config": {"store": {"credentials": {"user": SECRET}}}}, SECRET),
+        ({"additional_config": {"db_pass": f"a,'\"\\{SECRET}"}}, SECRET),
+        ({"additional_config": {"client": json.dumps({"region": "eu", "auth": SECRET})}}, SECRET),
+        ({"additional_config": {"licenseKey": "ab1"}}, "ab1"),
+        ({"api_key": [90817263]}, "90817263"),
+    ],
+)
+def test_a_secret_argument_is_withheld_however_the_engine_prints_it(tmp_path, monkeypatch, arguments, secret):
+    monkeypatch.setattr(secrets, "_from_arguments", set())
+    remember_secrets(arguments)
+    printed = f"non-default args: {arguments} or {json.dumps(arguments)}"
+    write_report(tmp_path, [case(LLAMA, "crash", message=printed)], selection={"arguments": shown("", arguments)})
+    assert len(read_report(tmp_path).cases) == 1
+    assert secret not in json.dumps(read_report(tmp_path).records[1:])
+
+
+def test_a_secret_changes_no_id_and_no_number(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "12345678")
+    named = case("cpu/hf_llama3_8b_instruct-12345678/eager/bfloat16/parity.decode", seconds=0.12345678)
+    assert read_report(write_report(tmp_path, [named])).cases == [named]
+    counts = {"eos_token_id": 151645, "num_key_value_heads": 2, "num_experts_per_token": 2}
+    assert shown("hf_overrides", counts) == counts

@@ -12,6 +12,7 @@ from vllm_conformance.cli.reports import gate
 from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.documents import tomllib
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.planning.revisions import required_cases
 from vllm_conformance.results.known import Judgement, load_known_failures
@@ -19,21 +20,45 @@ from vllm_conformance.results.reader import read_report
 from vllm_conformance.workloads.schedules import read_schedule, write_schedule
 
 STORED = Path(__file__).parent / "stored"
-# Written by that commit. In its report, only the host's name and the environment's folder were replaced.
+# Written by those commits. In their reports, only the host's name and its folders were replaced.
+COMMITS = ("668f74a", "bcda6b3")
 RELEASED = STORED / "668f74a"
 CASE_LISTS = json.loads((RELEASED / "case-lists.json").read_text())
+
+
+def assert_holds_every_field(report):
+    lines = map(json.loads, (report.directory / "results.jsonl").read_text().splitlines())
+    assert all(line.items() <= record.items() for line, record in zip(lines, report.records, strict=True))
+
+
+def test_a_format_2_report_opens_whole_and_satisfies_its_profile(capsys):
+    report = read_report(STORED / "bcda6b3" / "report")
+    assert_holds_every_field(report)
+    assert main(["gate", str(report.directory), "--require=smoke", f"--baseline={RELEASED / 'report'}"]) == 0
+    assert "held to the whole smoke profile" in capsys.readouterr().out
+    assert main(["gate", str(report.directory), "--require=standard"]) == 1
+
+
+def test_a_format_2_reports_outcomes_are_read_and_its_drafted_entries_cover_them():
+    report = read_report(STORED / "bcda6b3" / "failures")
+    assert_holds_every_field(report)
+    found = {case["id"].rpartition("/")[2]: case for case in report.cases if case["model"] == "llama"}
+    assert found["transfer.sleep-1"]["why"] == "declared"
+    assert next(case["trigger"] for case in report.cases if case["family"] == "combination")
+    known = load_known_failures([STORED / "bcda6b3" / "known-failures.toml"])
+    for name in ("scheduling.chunked-seed", "lora.other-prefix", "recompile.first-logprobs"):
+        assert known.judge(found[name]["id"], OutcomeRecord.of(found[name]), "0.32.0", "", date(2030, 1, 1)).known
 
 
 def test_a_format_1_report_opens_whole(capsys):
     directory = STORED / "report-format-1"
     report = read_report(directory)
-    lines = (directory / "results.jsonl").read_text().splitlines()
-    assert report.records == [json.loads(line) for line in lines]
+    assert_holds_every_field(report)
     assert report.plan == [each["id"] for each in report.cases] == [LLAMA, LLAMA_COMPILED, MISTRAL]
     assert (report.shard, report.selection["profile"]) == ((1, 1), "standard")
     assert report.environments[0]["build"]["vllm"] == "0.32.0+cpu"
     assert report.cells[0]["steps"]["plain"]["worst"] == 0.02
-    assert gate([directory], [directory]) == 0
+    assert gate([directory]) == 0
     assert "cpu has 1 known failure" in capsys.readouterr().out
 
 
@@ -41,7 +66,7 @@ def test_a_format_1_known_failure_file_opens_whole():
     known = load_known_failures([STORED / "known-failures-format-1.toml"])
 
     def judge(vllm="0.32.0", device="Example device", today=date(2030, 1, 31)):
-        return known.judge(LLAMA_COMPILED, "fail", "logprobs differ", vllm, device, today)
+        return known.judge(LLAMA_COMPILED, OutcomeRecord("fail", "logprobs differ"), vllm, device, today)
 
     assert judge() == Judgement(True, "The fused kernel rounds early", "https://example.com/issues/1")
     assert judge(vllm="0.33.0") == judge(device="Other") == Judgement()
@@ -54,8 +79,8 @@ def test_a_format_1_known_failure_file_opens_whole():
 
 def test_the_released_commits_report_opens_whole_and_satisfies_the_same_profile(capsys):
     report = read_report(RELEASED / "report")
-    assert report.records == list(map(json.loads, (RELEASED / "report" / "results.jsonl").read_text().splitlines()))
-    assert main(["gate", str(report.directory), "--require=smoke", f"--baseline={report.directory}"]) == 0
+    assert_holds_every_field(report)
+    assert main(["gate", str(report.directory), "--require=smoke"]) == 0
     assert "91 of 93 cases passed, held to the whole smoke profile at revision 1" in capsys.readouterr().out
     assert main(["gate", str(report.directory), "--require=standard"]) == 1
 
@@ -63,21 +88,23 @@ def test_the_released_commits_report_opens_whole_and_satisfies_the_same_profile(
 def test_the_released_commits_drafted_failures_still_cover_its_report():
     known = load_known_failures([RELEASED / "known-failures.toml"])
     for case in read_report(RELEASED / "report").cases:
-        judgement = known.judge(case["id"], case["status"], case["message"], "0.32.0", "", date(2030, 1, 1))
+        judgement = known.judge(case["id"], OutcomeRecord.of(case), "0.32.0", "", date(2030, 1, 1))
         assert (judgement.known, judgement.problem) == (case["known"], "")
 
 
-def test_the_released_commits_recipe_opens_whole():
+@pytest.mark.parametrize("commit", COMMITS)
+def test_a_released_commits_recipe_opens_whole(commit):
     written, recipe = (
-        tomllib.loads((RELEASED / "recipe.toml").read_text()),
-        find_model(str(RELEASED / "recipe.toml")).recipe,
+        tomllib.loads((STORED / commit / "recipe.toml").read_text()),
+        find_model(str(STORED / commit / "recipe.toml")).recipe,
     )
-    assert {name: getattr(recipe, name) for name in written} == written
+    assert all(getattr(recipe, name) == written[name] for name in written.keys() - {"meant_for", "core"})
 
 
-def test_the_released_commits_schedule_opens_whole(tmp_path, monkeypatch):
-    monkeypatch.setenv("VC_CACHE", str(tmp_path))
-    stored = RELEASED / "schedule.json"
+@pytest.mark.parametrize("commit", COMMITS)
+def test_a_released_commits_schedule_opens_whole(tmp_path, monkeypatch, commit):
+    monkeypatch.chdir(tmp_path)
+    stored = STORED / commit / "schedule.json"
     assert write_schedule(read_schedule(stored)).read_text() == stored.read_text()
 
 

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, cell, write_report
-from running import LLAMA_EAGER, PLANTED, cases, checks, environment, records, suite
+from running import LLAMA_EAGER, PLANTED, cases, checks, environment, suite
 
 from vllm_conformance.cli import main
 from vllm_conformance.cli.jobs import default_jobs
@@ -152,12 +152,10 @@ def test_smoke_boots_its_server_in_a_second_job_if_there_is_a_core_for_it(monkey
 
 @pytest.mark.long
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_a_run_stops_in_the_middle_of_a_case_and_says_what_it_left_out(tmp_path, jobs):
+def test_an_engine_that_hangs_until_the_time_is_up_is_a_timeout(tmp_path, jobs):
     hangs = "cpu/llama/eager/bfloat16/sampling.frequency-penalty-tokens"
     words = [*LLAMA_EAGER, *checks("batch.single", "sampling.frequency-penalty-tokens"), "--step-timeout=1400"]
-    env = environment(PLANTED, PLANTED_FAULT="decode-hangs", PLANTED_PID_FILE=str(tmp_path / "pids"))
-    result = suite("run", *words, f"--jobs={jobs}", "--time-budget=1", "--report", tmp_path / "report", env=env)
-    assert result.returncode == 0, result.stdout
-    assert f"stopped while running: {hangs}" in result.stdout
-    assert records(tmp_path / "report", "left_out")[0]["cases"] == [hangs]
-    assert [each["status"] for each in cases(tmp_path / "report").values()] == ["pass"]
+    env = environment(PLANTED, PLANTED_FAULT="decode-hangs")
+    result = suite("run", *words, f"--jobs={jobs}", "--time-budget=0.7", "--report", tmp_path, env=env)
+    assert result.returncode == 1, result.stdout
+    assert (cases(tmp_path)[hangs]["status"], cases(tmp_path)[hangs]["place"]) == ("timeout", "threading.py in wait")

@@ -4,6 +4,7 @@ from vllm_conformance.core.errors import EngineFailure, Unsupported
 from vllm_conformance.core.evidence import measure, note, witness
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import REFUSED, Constraint, Images, Request, Run
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.engine.http.routes import completions_of
 from vllm_conformance.lab.combination import Combination
@@ -67,6 +68,7 @@ __all__ = [
     "Images",
     "Mistake",
     "PoolingRequest",
+    "Reason",
     "Request",
     "RoundKeysAndValues",
     "Run",
@@ -115,6 +117,7 @@ __all__ = [
     "require_none",
     "require_together",
     "requirement",
+    "ruled_out",
     "scan_paths",
     "scenes",
     "search_beams",

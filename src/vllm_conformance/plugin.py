@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -15,6 +17,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vllm-conformance")
     for name, settings in (SELECTORS | RUN_OPTIONS).items():
         group.addoption(f"--vc-{name}", **settings)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    """pytest takes the DIR of `--vc-report DIR` for tests, and looks for its settings there. So start it again."""
+    here, words = config.invocation_params.dir, list(config.invocation_params.args)
+    if config.rootpath == here or not (here / "src" / __name__.partition(".")[0]).is_dir():
+        return
+    valued = {f"--vc-{name}" for name, each in (SELECTORS | RUN_OPTIONS).items() if "metavar" in each}
+    for at in reversed([at for at, word in enumerate(words[:-1]) if word in valued]):
+        words[at : at + 2] = ["=".join(words[at : at + 2])]
+    if len(words) < len(config.invocation_params.args):
+        os.execv(sys.executable, [sys.executable, "-m", "pytest", *words])
 
 
 def pytest_configure(config: pytest.Config) -> None:

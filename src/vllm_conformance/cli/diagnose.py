@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -34,18 +34,17 @@ Run = Callable[[Sequence[str], Sequence[object]], int]
 
 def explain(run: Run, directory: Path, case_id: str, tries_switches: bool = True) -> int:
     case = _saved_case(directory, case_id)
-    explainer = _explainer(directory, case, tries_switches)
-    _run_again(run, directory, case, explainer)
+    with _explainer(case, tries_switches) as explainer:
+        _run_again(run, directory, case, explainer)
     print(printable(without_secrets("\n".join(explainer.explanation.lines()))))
     return 0
 
 
 def export(run: Run, directory: Path, case_id: str, folder: Path) -> int:
     case = _saved_case(directory, case_id)
-    with refusing_os_errors(folder), tempfile.TemporaryDirectory() as staging:
+    with refusing_os_errors(folder), tempfile.TemporaryDirectory() as staging, _explainer(case, True) as explainer:
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty; name a new folder")
-        explainer = _explainer(directory, case, tries_switches=True)
         explainer.then = Exporter(Path(staging), explainer.explanation).write
         _run_again(run, directory, case, explainer)
         if not Path(staging, "reproduce.py").exists():
@@ -79,10 +78,12 @@ def _saved_case(directory: Path, case_id: str) -> Record:
     return case
 
 
-def _explainer(directory: Path, case: Record, tries_switches: bool) -> Explainer:
+@contextlib.contextmanager
+def _explainer(case: Record, tries_switches: bool) -> Iterator[Explainer]:
+    """It writes nothing into the report, which keeps its earlier diagnosis until there is a new one."""
     tensors = f"{EXPLAINED}/{re.sub(r'[^A-Za-z0-9_.+-]', '_', case['id'])}.safetensors"
-    (directory / tensors).unlink(missing_ok=True)
-    return Explainer(Explanation(case["id"], tensors=tensors), directory / tensors, tries_switches=tries_switches)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Explainer(Explanation(case["id"], tensors=tensors), Path(scratch, tensors), tries_switches=tries_switches)
 
 
 def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) -> None:
@@ -104,5 +105,9 @@ def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) ->
             raise UsageError(f"{case['id']} could not be run again; try: {case['reproduce']}")
     explanation = explainer.explanation
     explanation.tensors = explanation.tensors if explainer.tensors.exists() else ""
-    add_explanation(directory, {"type": "explanation", **msgspec.to_builtins(explanation)})
+    earlier = (each for each in read_report(directory).of_type("explanation") if each["case"] == case["id"])
+    if any(each.get(part) and not getattr(explanation, part) for each in earlier for part in ("failure", "tensors")):
+        _say("the report keeps its earlier diagnosis, which found more")
+        return
+    add_explanation(directory, {"type": "explanation", **msgspec.to_builtins(explanation)}, explainer.tensors)
     write_views(directory)

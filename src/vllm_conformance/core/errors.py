@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
 
 from vllm_conformance.core.cases import Status
+from vllm_conformance.core.meetings import headline
+from vllm_conformance.core.outcome_record import OutcomeRecord
+from vllm_conformance.core.places import Thrown
 
 # The exit status of a UsageError.
 COULD_NOT_ASK = 2
-NOT_WITH_SPECULATION = "vLLM takes neither logit_bias nor min_p under speculative decoding, and the check needs one."
-NO_INSIDE = "The check needs an engine's steps or probes, which a server does not show."
+Same = TypeVar("Same", bound="Outcome")
 
 
 class UsageError(Exception):
@@ -19,20 +23,47 @@ class UsageError(Exception):
 class OutOfTime(BaseException):
     """The run's time budget ended during a case. It is no Exception, so that no check takes it for an answer."""
 
+    # A failure that the case had met, and was still looking into.
+    found: Outcome | None = None
+
 
 class Outcome(Exception):
+    """`facts` are fields of its OutcomeRecord."""
+
     status: ClassVar[Status]
-    # Where a failure is a list of things, such as functions that compiled: their names.
-    culprits: tuple[str, ...] = ()
+
+    def __init__(self, clause: str, *details: str, thrown: tuple[Thrown, ...] = (), frame: str = "", **facts: Any):
+        self.details = tuple(filter(None, details))
+        # The exceptions behind it, and the innermost frame outside vLLM's plumbing.
+        self.thrown, self.frame = thrown, frame
+        self._facts = facts
+        trigger = facts.get("trigger")
+        message = "\n".join([*([] if trigger is None else [headline(trigger)]), clause, *self.details])
+        self.record = OutcomeRecord(self.status, message, clause, **facts)
+        super().__init__(message)
+
+    def amended(self: Same, *details: str, **facts: Any) -> Same:
+        kept = {"thrown": self.thrown, "frame": self.frame, **self._facts}
+        return type(self)(self.record.clause, *self.details, *details, **kept | facts)
 
     def is_like(self, other: Outcome) -> bool:
-        return type(self) is type(other) and str(self).partition("\n")[0] == str(other).partition("\n")[0]
+        """Among several ranks a worker's error arrives as a RuntimeError, and only its place stays the same."""
+        same_place = bool(self.frame) and self.frame == other.frame
+        return type(self) is type(other) and (same_place or self.record.clause == other.record.clause)
 
 
 class Nonconformance(Outcome):
     """The engine answered, and the answer breaks a requirement."""
 
     status = "fail"
+
+
+class Malformed(Nonconformance):
+    """The answer has no values that could be compared."""
+
+
+class Recompiled(Nonconformance):
+    """Something compiled, which only a new engine would do again."""
 
 
 class SuiteError(Outcome):
@@ -46,25 +77,17 @@ class Unproved(SuiteError):
 
 
 class Unsupported(Outcome):
-    """An enumerated limit rules the case out."""
+    """It comes from `core.unsupported.ruled_out`."""
 
     status = "unsupported"
 
 
 class Refused(Unsupported):
-    """At boot, vLLM turned down an optional feature in so many words."""
+    """vLLM turned something down in so many words, and the backend's declaration does not foresee that."""
 
 
 class EngineFailure(Outcome):
     """The engine gave no answer."""
-
-    # The innermost one outside vLLM's plumbing, if its log shows a stack.
-    frame = ""
-
-    def is_like(self, other: Outcome) -> bool:
-        """Among several ranks a worker's error arrives as a RuntimeError, and only its place stays the same."""
-        same_place = isinstance(other, type(self)) and bool(self.frame) and self.frame == other.frame
-        return same_place or super().is_like(other)
 
 
 class Crash(EngineFailure):
@@ -77,6 +100,16 @@ class Timeout(EngineFailure):
 
 class Blocked(EngineFailure):
     status = "blocked"
+
+
+@contextmanager
+def looking_into(failure: Outcome) -> Iterator[None]:
+    """The failure stands even if the time budget ends in the block."""
+    try:
+        yield
+    except OutOfTime as end:
+        end.found = failure
+        raise
 
 
 def one_line(error: OSError | MemoryError | UsageError) -> str:

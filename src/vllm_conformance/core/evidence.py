@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vllm_conformance.core.errors import Unproved
+from vllm_conformance.core.outcome_record import UNBOUNDED, bounded
 
 
 @dataclass
@@ -15,7 +17,8 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     measurements: dict[str, float] = field(default_factory=dict)
     plot: dict[str, Any] | None = None
-    # Of a combination: the features that served together, that fail together, or that vLLM refuses together.
+    # Of a combination: the features that served together, that fail together, that vLLM refuses together,
+    # or that never met.
     meetings: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -28,10 +31,33 @@ def begin() -> Evidence:
     return _current
 
 
+@contextmanager
+def aside() -> Iterator[None]:
+    """What is measured in the block stays out of the case's own figures."""
+    figures, _current.measurements = (_current.measurements, _current.plot), {}
+    try:
+        yield
+    finally:
+        _current.measurements, _current.plot = figures
+
+
+def size_of(measured: Mapping[str, Any]) -> dict[str, float]:
+    """The RMS error of logprobs or vectors, or else the largest error over its limit, as fields of an OutcomeRecord."""
+    numbers = {name: bounded(each) if isinstance(each, int | float) else UNBOUNDED for name, each in measured.items()}
+    if "RMS error" in numbers:
+        return {"error": numbers["RMS error"]} | ({"limit": numbers["RMS limit"]} if "RMS limit" in numbers else {})
+    ratios = [value for name, value in numbers.items() if name.endswith("error / limit")]
+    return {"error": max(ratios), "limit": 1.0} if ratios else {}
+
+
+def size() -> dict[str, float]:
+    return size_of(_current.measurements)
+
+
 def witness(what: str, happened: object) -> None:
     """Make the case an `error` unless its workload exercised the behaviour: no check passes on nothing."""
     if not happened:
-        raise Unproved(f"The workload proved nothing.\nIt was meant to show that {what}.")
+        raise Unproved("The workload proved nothing.", f"It was meant to show that {what}.")
     _current.witnesses += 1
 
 
@@ -49,5 +75,5 @@ def plot(x: str, y: str, values: list[float], limit: float) -> None:
     _current.plot = {"x": x, "y": y, "limit": limit, "values": [float(f"{value:.3g}") for value in values]}
 
 
-def meeting(outcome: Literal["right", "wrong", "refused"], parts: Iterable[str]) -> None:
+def meeting(outcome: Literal["right", "wrong", "refused", "apart"], parts: Iterable[str]) -> None:
     _current.meetings.append({"outcome": outcome, "of": sorted(parts)})

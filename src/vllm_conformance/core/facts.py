@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.traffic import Floats
 
 # The capabilities that a platform is asked about at boot.
@@ -251,7 +252,7 @@ class WrappingTrial:
     plain: tuple[LayerCall, ...]
     wrapped: tuple[LayerCall, ...]
     same_tokens: bool
-    raised: str = ""
+    raised: Thrown | None = None
     # Source lines, as PATH:LINE: TEXT, where the wrapped pass took another turn.
     lines: tuple[str, ...] = field(default=())
 

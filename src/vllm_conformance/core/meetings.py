@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 # The costliest to boot come first, as a search for the smallest failing set drops them in this order.
@@ -18,13 +17,21 @@ FIELDS = (
     "aborts",
 )
 SHARED = "shared-prefixes"
-KINDS = (*FIELDS, "logprobs", "one-token-prompts", "long-prompts", SHARED, "images", "full-adapter-slots", "crowd")
+ADAPTERS, EMBEDDED, CONSTRAINTS = "adapters", "embedded-prompts", "constraints"
+# An engine can have one of these features and be sent no request that uses it.
+TRAFFIC_OF = {"lora": ADAPTERS, "prompt-embeddings": EMBEDDED, "xgrammar": CONSTRAINTS, "connector": SHARED}
+# A failing set does not spell these out, as their feature stands for them.
+IMPLIED = (ADAPTERS, EMBEDDED, CONSTRAINTS)
+KINDS = (
+    *FIELDS,
+    *("logprobs", "one-token-prompts", "long-prompts", SHARED, "images", "full-adapter-slots", "crowd", *IMPLIED),
+)
+# Those that can be told of one request. Its prefix counts as shared if the engine found it in a cache.
+OF_A_REQUEST = (*FIELDS, "logprobs", SHARED, "images", *IMPLIED)
 # Two things that are judged beside the output. Like a kind of traffic, each can be left out.
 COMPILE_PROBES, MODE_PROOF = "compile-probes", "mode-proof"
-PARTS = (*FEATURES, *KINDS, COMPILE_PROBES, MODE_PROOF)
-
-_NOTHING = "a plain engine"
-_HEADLINE = re.compile(r"The smallest set that fails is: (.+)\.")
+PARTS = (*FEATURES, *(kind for kind in KINDS if kind not in IMPLIED), COMPILE_PROBES, MODE_PROOF)
+NOTHING = "a plain engine"
 
 
 def spelt(parts: Iterable[str]) -> str:
@@ -32,9 +39,4 @@ def spelt(parts: Iterable[str]) -> str:
 
 
 def headline(parts: Iterable[str]) -> str:
-    return f"The smallest set that fails is: {spelt(parts) or _NOTHING}."
-
-
-def trigger_in(line: str) -> frozenset[str] | None:
-    found = _HEADLINE.fullmatch(line)
-    return frozenset(found[1].split(" + ")) - {_NOTHING} if found else None
+    return f"The smallest set that fails is: {spelt(parts) or NOTHING}."

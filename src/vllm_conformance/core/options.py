@@ -48,7 +48,7 @@ SELECTORS: dict[str, dict[str, Any]] = {
 RUN_OPTIONS: dict[str, dict[str, Any]] = {
     "known-failures": {**_REPEATABLE, "metavar": "FILE", "help": "known failures, beside the shipped ones"},
     "no-shipped-failures": {**_FLAG, "help": "leave out the known failures that ship with the suite"},
-    "report": {"metavar": "DIR", "help": "where the report goes (default: a new folder in the cache)"},
+    "report": {"metavar": "DIR", "help": "where the report goes (default: a new folder in ./conformance-reports)"},
     "overwrite": {**_FLAG, "help": "replace the report in that folder"},
     "resume": {**_FLAG, "help": "finish the report in that folder, running only its unfinished cells"},
     "time-budget": {

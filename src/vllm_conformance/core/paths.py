@@ -10,6 +10,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = PACKAGE if (PACKAGE / "conformance").is_dir() else PACKAGE.parents[1]
 CHECKS = _ROOT / "conformance"
 FIXTURES = _ROOT / "fixtures"
+# In the current folder. What a user may want to keep does not go into the cache, which they may delete.
+REPORTS = "conformance-reports"
 # The entry points that name vendors' checks.
 CHECKS_GROUP = "vllm_conformance.checks"
 

@@ -1,11 +1,12 @@
-"""Where in the engine's code a crash or a hang took place."""
+"""What an engine raised, and where in its code a crash or a hang took place."""
 
 from __future__ import annotations
 
 import re
+import traceback
 from itertools import pairwise
 
-Stack = list[tuple[str, str, str]]
+import msgspec
 
 FRAME = re.compile(r'File "(.+?)", line (\d+),? in (\S+)')
 # In the stack that a worker writes of its native code. A frame with no source has line 0, and whether a header's
@@ -20,25 +21,74 @@ PLUMBING = re.compile(
 PASSES_ON = ("__torch_function__", "__torch_dispatch__")
 INTRODUCTION = "The innermost frame outside vLLM's plumbing is"
 _DUMP = re.compile(r"Fatal Python error.*|Current thread 0x.*")
-_PLACES = [re.compile(rf"^{lead} (.+):\d+ in (\S+)\.$", re.MULTILINE) for lead in (INTRODUCTION, "Raised at")]
+# What vLLM puts before each line of a process or of a logged stack.
+_PREFIX = re.compile(r"^(?:\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?|ERROR [\d :-]+ \[\S+\] ?)+", re.MULTILINE)
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception))\b:? ?(.*(?:\n(?:\w+\n)?  .*)*)", re.MULTILINE)
+_STATEMENT = re.compile(r"\s*(?:raise|assert)\b")
 
 
-def innermost_frame(log: str) -> str:
+class CodeLine(msgspec.Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]} in {self.function}"
+
+    def __str__(self) -> str:
+        return f"{re.split(r'/(?:site|dist)-packages/', self.file)[-1]}:{self.line} in {self.function}"
+
+
+class Thrown(msgspec.Struct, frozen=True):
+    """An exception, as it crosses from one process to another."""
+
+    kind: str
+    words: str
+    origin: CodeLine
+    # A statement of the code raised it, and not an operation that went wrong.
+    on_purpose: bool
+
+    @classmethod
+    def of(cls, error: BaseException) -> Thrown:
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        file, words = (text.encode(errors="backslashreplace").decode() for text in (at.filename, str(error)))
+        return cls._new(type(error).__name__, words, CodeLine(file, at.lineno or 0, at.name), at.line or "")
+
+    @classmethod
+    def _new(cls, kind: str, words: str, origin: CodeLine, source: str) -> Thrown:
+        # pydantic raises what a configuration's validators have raised.
+        return cls(kind, words, origin, kind == "ValidationError" or bool(_STATEMENT.match(source)))
+
+    def __str__(self) -> str:
+        at = self.origin
+        # It is cut at a space, as half of a secret would not be recognised.
+        words = self.words if len(self.words) <= 2000 else self.words[:2000].rpartition(" ")[0]
+        return f"{self.kind}: {words}\nRaised at {at.file}:{at.line} in {at.function}."
+
+
+def innermost_frame(log: str) -> CodeLine | None:
     """A worker's own stack comes first in the log, and those that pass the failure on follow it."""
     if native := NATIVE_FRAME.search(log.partition("Segfault encountered")[2]):
         frames = [native.groups()]
     elif dump := dumped_stack(log):
         frames = FRAME.findall("\n".join(dump))
     else:
-        # What was logged as a warning was survived.
-        lines = [line for line in log.splitlines() if "WARNING" not in line[:80]]
-        # A server's front end also logs a stack for each request that it refuses.
-        of_engine = [line for line in lines if "(APIServer" not in line[:20]]
-        chains = sorted(_chains("\n".join(of_engine)) or _chains("\n".join(lines)), key=_was_handled)
-        frames = [frame for chain in chains for stack in chain for frame in stack[::-1]]
+        frames = [frame for chain in _chains(log) for stack in chain for frame in FRAME.findall(stack)[::-1]]
     own = (frame for frame in frames if not PLUMBING.search(frame[0]) and frame[2] not in PASSES_ON)
-    file, line, function = next(own, ("", "", ""))
-    return f"{re.split(r'/(?:site|dist)-packages/', file)[-1]}:{line} in {function}" if file else ""
+    return next((CodeLine(file, int(line), function) for file, line, function in own), None)
+
+
+def thrown_in(log: str) -> list[Thrown]:
+    """The exception that ended the engine, with those that it was raised from. A worker's shows only in the log."""
+    found = []
+    for stack in (_PREFIX.sub("", stack) for chain in _chains(log)[:1] for stack in chain):
+        error = _EXCEPTION.search(stack)
+        if error and (frames := list(FRAME.finditer(stack, 0, error.start()))):
+            file, line, function = frames[-1].groups()
+            source = stack[frames[-1].end() : error.start()]
+            found.append(Thrown._new(error[1], error[2], CodeLine(file, int(line), function), source))
+    return found
 
 
 def dumped_stack(log: str) -> list[str]:
@@ -49,22 +99,24 @@ def dumped_stack(log: str) -> list[str]:
     return [start[0], *dump[max(0, dump.find("Current thread")) :].splitlines()[1:]]
 
 
-def _chains(log: str) -> list[list[Stack]]:
-    """The log's stacks, each together with those that were raised from it."""
-    chains: list[list[Stack]] = []
-    for before, text in pairwise(log.split("Traceback (most recent call last)")):
-        if not (chains and "the above exception" in before.lower()):
-            chains.append([])
-        chains[-1].append(FRAME.findall(text))
-    return chains
+def _chains(log: str) -> list[list[str]]:
+    """The log's stacks, each together with those that were raised from it. The likeliest cause comes first."""
+    # What was logged as a warning was survived.
+    lines = [line for line in log.splitlines() if "WARNING" not in line[:80]]
+    # A server's front end also logs a stack for each request that it refuses.
+    of_engine = [line for line in lines if "(APIServer" not in line[:20]]
+    chains: list[list[str]] = []
+    for some in (of_engine, lines):
+        for before, stack in pairwise("\n".join(some).split("Traceback (most recent call last)")):
+            if not (chains and "the above exception" in before.lower()):
+                chains.append([])
+            chains[-1].append(stack)
+        if chains:
+            break
+    return sorted(chains, key=_was_handled)
 
 
-def _was_handled(chain: list[Stack]) -> bool:
+def _was_handled(chain: list[str]) -> bool:
     """A stack begins where its error was caught. One that ended the engine got as far as the plumbing."""
-    return bool(chain[-1]) and not PLUMBING.search(chain[-1][0][0])
-
-
-def place_in(message: str) -> str:
-    """The file's name and the function, which stay the same from one machine and release to the next."""
-    found = next(filter(None, (pattern.search(message) for pattern in _PLACES)), None)
-    return f"{found[1].rpartition('/')[2]} in {found[2]}" if found else ""
+    outermost = FRAME.search(chain[-1])
+    return bool(outermost and not PLUMBING.search(outermost[1]))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 Table = Mapping[str, Any]
@@ -18,6 +20,20 @@ def merged(*tables: Table, keep_none: bool = False) -> dict[str, Any]:
             merged(below, value, keep_none=keep_none or name == "hf_overrides") if isinstance(value, Mapping) else value
         )
     return {name: value for name, value in result.items() if keep_none or value is not None}
+
+
+def nested(path: Sequence[str], value: Any) -> Any:
+    for name in reversed(path):
+        value = {name: value}
+    return value
+
+
+def opened(value: object) -> Any:
+    """The table or the list that a string holds as JSON; else None."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            return json.loads(value)
+    return None
 
 
 def leaves(table: Table) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_conformance.core.errors import NO_INSIDE, Unsupported
+from vllm_conformance.core.meetings import ADAPTERS, CONSTRAINTS, EMBEDDED, KINDS
+from vllm_conformance.core.unsupported import not_from_outside
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
@@ -126,6 +127,10 @@ class Request:
         values = ((spec, getattr(self, spec.name)) for spec in fields(self)[1:])
         return {spec.name: value for spec, value in values if value != spec.default}
 
+    def kinds(self) -> set[str]:
+        """The kinds of traffic that it is by itself, as a trigger names them."""
+        return {_KINDS.get(name, name.replace("_", "-")) for name in self.settings()}.intersection(KINDS)
+
     def sampling_parameters(self, spell: Callable[[Sequence[int]], str]) -> dict[str, Any]:
         """The settings as JSON, under vLLM's names. `spell` turns tokens into text."""
         settings = {name: value for name, value in self.settings().items() if name not in _NOT_SAMPLING}
@@ -156,6 +161,7 @@ class Request:
         return f"{len(self.prompt)}-token prompt, {settings}"
 
 
+_KINDS = {"abort_after": "aborts", "adapter": ADAPTERS, "embeddings": EMBEDDED, "structured_outputs": CONSTRAINTS}
 _NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
@@ -223,5 +229,5 @@ class Run:
     @property
     def decode_batch_sizes(self) -> set[int]:
         if not self.steps:
-            raise Unsupported(NO_INSIDE)
+            raise not_from_outside()
         return {step.decoding for step in self.steps if not step.prefilling}

@@ -16,7 +16,6 @@ from vllm_conformance.diagnosis.traffic import Shrinker
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
 from vllm_conformance.lab.lab import Lab
 from vllm_conformance.results.explanation import Explanation
-from vllm_conformance.results.text import first_line
 from vllm_conformance.session.context import CONTEXT
 
 NOT_IN_THE_OUTPUT = "Every request was served right. The case objects to no number, so its message is the diagnosis."
@@ -61,7 +60,7 @@ class Explainer:
         history, lab.history, bench, explanation = lab.history or [], None, Bench(lab), self.explanation
         found = bench.first_attempt(history, failure.status)
         if history and not found:
-            found = bench.lone_attempt(history[-1], first_line(str(failure)))
+            found = bench.lone_attempt(history[-1], failure.record.clause)
         if not found:
             if not history and failure.status == "blocked":
                 raise UsageError(f"the case cannot be run here: {failure}")

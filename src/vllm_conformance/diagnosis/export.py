@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.secrets import WITHHELD, without_secrets
+from vllm_conformance.core.secrets import WITHHELD, shown, without_secrets
 from vllm_conformance.core.traffic import Completion, Request, Run
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
-from vllm_conformance.engine.environment import shown
 from vllm_conformance.engine.protocol import Generate
 from vllm_conformance.oracle import assertions
 from vllm_conformance.oracle.audit import Audited, rms
+from vllm_conformance.oracle.logprobs_modes import RAW
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.results.explanation import Explanation
@@ -44,18 +44,20 @@ class Exporter:
         checkpoint, stack = engine.checkpoint, bench.lab.stack()
         if not checkpoint.task.startswith("generation"):
             raise UsageError(f"only generation can be exported, and the model's task is {checkpoint.task}")
+        if engine.reference.logprobs_mode != RAW:
+            raise UsageError("only raw logprobs can be exported; run the case without logprobs_mode")
         arguments = shown("", engine.arguments) | {"model": self._model(spec.model.selector, checkpoint.path, spec)}
         case = {
             "environment": {
                 name: value
-                for name, value in {**spec.backend.env, **spec.switches(checkpoint)}.items()
+                for name, value in shown("", {**spec.backend.env, **spec.switches(checkpoint)}).items()
                 if "{" not in value and not name.startswith("VC_")
             },
             "arguments": self._portable(arguments, "arguments"),
             "batches": [self._batch(batch) for batch in attempt.batches if isinstance(batch, Generate)],
         }
         expected = _expected(engine.reference, failed.run) if isinstance(failed.run, Run) else {"completions": []}
-        (self.folder / "case.json").write_text(without_secrets(json.dumps(case)))
+        (self.folder / "case.json").write_text(json.dumps(case))
         (self.folder / "expected.json").write_text(json.dumps(expected))
         shutil.copyfile(SCRIPT, self.folder / "reproduce.py")
         versions = "\n".join(f"- {name} {version}" for name, version in stack.build.items() if version)

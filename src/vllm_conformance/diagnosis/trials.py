@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import EngineFailure, Nonconformance, Outcome, Unproved
+from vllm_conformance.core.errors import EngineFailure, Malformed, Nonconformance, Outcome, Unproved
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.tables import merged
 from vllm_conformance.core.traffic import Run
@@ -24,7 +24,6 @@ from vllm_conformance.oracle.assertions import (
     assert_served_right,
 )
 from vllm_conformance.oracle.vectors import assert_vectors_match
-from vllm_conformance.results.text import first_line
 
 Batch = Generate | Pool
 # An error that is shrunk to the very edge of its bound would be hard to tell from noise.
@@ -65,7 +64,7 @@ class Failed:
 
     @property
     def is_malformed(self) -> bool:
-        return "malformed" in first_line(str(self.failure))
+        return isinstance(self.failure, Malformed)
 
 
 class Bench:
@@ -132,7 +131,7 @@ class Bench:
                 return attempt, failed
         return None
 
-    def lone_attempt(self, sent: Sent, headline: str) -> tuple[Attempt, Failed] | None:
+    def lone_attempt(self, sent: Sent, clause: str) -> tuple[Attempt, Failed] | None:
         """A case may judge each decode apart, and so see an error that the whole batch averages away."""
         if not (isinstance(sent.outcome, Run) and sent.workload):
             return None
@@ -142,6 +141,6 @@ class Bench:
                 assert_served_right([entry.without_prompt()])
             except Nonconformance as failure:
                 alone = whole.with_requests(0, [replace(entry.completion.request, prompt_logprobs=None)])
-                if first_line(str(failure)) == headline and (failed := self.failure(alone)):
+                if failure.record.clause == clause and (failed := self.failure(alone)):
                     return alone, failed
         return None

@@ -6,13 +6,14 @@ import fcntl
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
 from vllm_conformance.backends import Backend
+from vllm_conformance.process.progress import Waiting
 
 MOST_SHARERS = 64
 
@@ -23,7 +24,7 @@ def claim(
     present: Sequence[str],
     count: int,
     environment: Mapping[str, str],
-    waiting: Callable[[], None],
+    waiting: Waiting,
     sharers: int = 1,
 ) -> Iterator[dict[str, str]]:
     """Wait for `count` devices with room, and give the variable that confines a process to them.
@@ -54,7 +55,7 @@ def claim(
 
 
 @contextmanager
-def turn_to_hold_and_wait(backend: Backend, waiting: Callable[[], None]) -> Iterator[None]:
+def turn_to_hold_and_wait(backend: Backend, waiting: Waiting) -> Iterator[None]:
     """Two engines that each hold a device, and each want a second engine beside them, would wait for ever."""
     with ExitStack() as locks:
         while not (_is_host(backend) or _take(locks, {f"{backend.name}-second-engine": fcntl.LOCK_EX})):

@@ -6,11 +6,9 @@ import os
 import re
 import socket
 from collections.abc import Container, Mapping
-from typing import Any
 
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.secrets import SECRET_NAME, is_secret
-from vllm_conformance.core.secrets import WITHHELD as WITHHELD
 
 FORCED = {
     # By default vLLM reports usage, and looks for a route to the outside.
@@ -87,14 +85,3 @@ def switches_in(variables: Mapping[str, str]) -> dict[str, str]:
     """Of what a report shows, the part that two runs must share to be one."""
     incidental = (NO_SWITCH.match, OF_THE_HOST.match, SECRET_NAME.search)
     return {name: value for name, value in variables.items() if not any(test(name) for test in incidental)}
-
-
-def shown(name: str, value: object) -> Any:
-    """An argument as JSON, less anything that looks like a secret."""
-    if isinstance(value, Mapping) and not is_secret(name, ""):
-        return {str(key): shown(str(key), each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [shown(name, each) for each in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    return WITHHELD if is_secret(name, str(value)) else str(value)

@@ -70,7 +70,7 @@ class Pool(Question[PoolingRun]):
 class SortArguments(Question[GivenArguments]):
     """Refuse what vLLM would refuse, and read the rest as `vllm serve` does."""
 
-    arguments: dict[str, Any]
+    entries: list[tuple[str, Any]]
 
 
 class CompareArguments(Question[list[ArgumentsInForce]]):

@@ -22,7 +22,9 @@ class StepwiseDriver(Driver):
 
     def boot(self, boot: Boot) -> EngineFacts:
         with self.launch.progress.during("boot", f"booting {self.launch.name}") as waiting:
-            return self._child.ask(boot, self.launch.boot_timeout, waiting)
+            facts = self._child.ask(boot, self.launch.boot_timeout, waiting)
+        self._child.exit_status()  # The launcher then notes its shared memory, which a crash would hide.
+        return facts
 
     def generate(self, workload: Generate) -> Run:
         return self.ask(workload)

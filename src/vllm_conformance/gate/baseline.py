@@ -24,13 +24,17 @@ class Comparison:
 def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison:
     comparison = Comparison(build_changes=_build_changes(baseline, reports))
     current = {case["id"]: case for report in reports for case in report.cases}
-    earlier = {case["id"]: case["status"] for report in baseline for case in report.cases}
+    earlier = {case["id"]: case for report in baseline for case in report.cases}
     comparison.compared = len(current.keys() & earlier.keys())
     left_out = {case_id for report in reports for case_id in report.left_out}
-    for case_id, was in earlier.items():
-        case = current.get(case_id)
+    for case_id, old in earlier.items():
+        case, was = current.get(case_id), old["status"]
         if case is None:
             comparison.vanished += [] if case_id in left_out else [f"{case_id} (was {was})"]
+        elif case["status"] == "unsupported" and was in ("pass", "unsupported") and old.get("culprits"):
+            # The rest of such a case is still proved, so what counts is whether more is refused than before.
+            if not {*old["culprits"]} >= {*(case.get("culprits") or [""])}:
+                comparison.turned_unsupported.append(f"{describe(case)} (only {', '.join(old['culprits'])} before)")
         elif case["status"] == was:
             continue
         elif case["status"] == "unsupported":

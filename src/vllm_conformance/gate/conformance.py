@@ -1,21 +1,21 @@
-"""Whether reports show conformance, and what they leave unproved."""
+"""Whether reports show conformance."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES
-from vllm_conformance.gate.coverage import cases_by_backend
-from vllm_conformance.gate.verdict import caveats, served
+from vllm_conformance.gate.proof import by_family, cases_by_backend, served
+from vllm_conformance.gate.verdict import caveats
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Answer
-from vllm_conformance.results.text import counted, first_line, some_of
+from vllm_conformance.results.text import counted, some_of
 
 
-def conformance(reports: Sequence[Report], refused: bool, scope: str) -> Answer:
-    """`scope` says what the reports were held to."""
+def conformance(reports: Sequence[Report], refused: bool, scope: str, narrowed: Sequence[str]) -> Answer:
+    """`scope` says what the reports were held to, and `narrowed` how they fall short of a whole profile."""
     backends = cases_by_backend(reports)
     standings = Counter(standing(case) for cases in backends.values() for case in cases)
     facts = [f"{standings['pass']:,} of {counted(standings.total(), 'case')} passed, {scope}"]
@@ -27,31 +27,14 @@ def conformance(reports: Sequence[Report], refused: bool, scope: str) -> Answer:
     reasons = []
     if refused:
         reasons = ["the reports were refused"]
-    elif caveats(reports):
-        reasons = [f"the evidence {caveat}" for caveat in caveats(reports)]
+    elif limits := [*caveats(reports), *narrowed]:
+        reasons = [f"the evidence {limit}" for limit in limits]
         reasons += [f"{name} has {why}" for name, why in objections.items() if why]
     elif any(objections.values()):
         reasons = [f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items()]
     elif any(report.problems for report in reports):
         reasons = ["the run reported problems"]
     return Answer(not reasons, f"Conformant: {'no' if reasons else 'yes'}", "; ".join([*reasons, *facts]))
-
-
-def not_proved(reports: Sequence[Report]) -> list[str]:
-    """The unsupported cases by their reason, and the families that have no case at all."""
-    lines = []
-    for backend, cases in cases_by_backend(reports).items():
-        by_reason: defaultdict[str, list[str]] = defaultdict(list)
-        for case in cases:
-            if standing(case) == "unsupported":
-                by_reason[first_line(case["message"])].append(_requirement(case))
-        for reason, requirements in by_reason.items():
-            names = some_of(list(dict.fromkeys(requirements)))
-            lines.append(f"{backend}: {counted(len(requirements), 'unsupported case')} of {names}: {reason}")
-        present = {case["family"] for case in cases}
-        if absent := [family for family in FAMILIES if family not in present]:
-            lines.append(f"{backend}: there is no case of {', '.join(absent)}")
-    return lines
 
 
 def _objections(cases: Sequence[Record]) -> Iterator[str]:
@@ -69,9 +52,7 @@ def _objections(cases: Sequence[Record]) -> Iterator[str]:
 
 
 def _removed_families(cases: Sequence[Record]) -> list[str]:
-    families: defaultdict[str, list[Record]] = defaultdict(list)
-    for case in cases:
-        families[case["family"]].append(case)
+    families = by_family(cases)
     return [name for name, own in families.items() if all(standing(case) == "unsupported" for case in served(own))]
 
 

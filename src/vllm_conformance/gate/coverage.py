@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+from vllm_conformance.core.errors import UsageError
 from vllm_conformance.gate.devices import MARK
-from vllm_conformance.gate.verdict import NOTHING_PROVED, build_mismatches, defects, proves_something
+from vllm_conformance.gate.proof import cases_by_backend, missing_proof, proves_something
+from vllm_conformance.gate.verdict import build_mismatches, defects
 from vllm_conformance.results.identity import differences
 from vllm_conformance.results.reader import Report, backend_of
-from vllm_conformance.results.records import Record, to_json
+from vllm_conformance.results.records import to_json
 from vllm_conformance.results.text import counted, some_of
 
 # A profile's case ids, given a backend and a revision.
@@ -32,7 +35,9 @@ def refusals(reports: Sequence[Report]) -> list[str]:
         for report in reports
         if report.ended and not report.plan and not report.shard
     ]
-    return [*lines, *_overlaps(reports), *build_mismatches(reports), *_unproved(reports)]
+    # By backend and not by report: with more shards than models, a shard rightly gets no case.
+    unproved = missing_proof(reports, is_part=bool(missing_shards(reports)))
+    return [*lines, *_overlaps(reports), *build_mismatches(reports), *unproved]
 
 
 def missing_shards(reports: Sequence[Report]) -> list[str]:
@@ -90,20 +95,35 @@ def revisions_run(reports: Sequence[Report]) -> dict[str, int]:
     return dict(sorted(pairs))
 
 
-def cases_by_backend(reports: Sequence[Report]) -> dict[str, list[Record]]:
-    found: defaultdict[str, list[Record]] = defaultdict(list)
+def narrowings(reports: Sequence[Report]) -> list[str]:
+    """How each backend's cases fall short of the whole profile that they were run with."""
+    runs: defaultdict[tuple[str, str], list[Report]] = defaultdict(list)
     for report in reports:
-        for case in report.cases:
-            found[backend_of(case["id"])].append(case)
-    return dict(sorted(found.items()))
+        for backend in dict.fromkeys(map(backend_of, report.plan)):
+            runs[backend, report.selection.get("profile", "standard")].append(report)
+    counts = {key: _share_of_profile(*key, own) for key, own in runs.items()}
+    whole = {backend for (backend, _), (planned, size) in counts.items() if planned >= size > 0}
+    return [
+        f"covers {planned:,} of the {size:,} cases of the {profile} profile on {backend}"
+        if size
+        else f"does not say how much of the {profile} profile on {backend} it covers"
+        for (backend, profile), (planned, size) in counts.items()
+        if backend not in whole
+    ]
 
 
-def _unproved(reports: Sequence[Report]) -> list[str]:
-    # By backend and not by report: with more shards than models, a shard rightly gets no case.
-    backends = cases_by_backend(reports)
-    if not backends:
-        return [f"{some_of([str(report.directory) for report in reports])}: {NOTHING_PROVED}"]
-    return [f"{name}: {NOTHING_PROVED}" for name, cases in backends.items() if not proves_something(cases)]
+def _share_of_profile(backend: str, profile: str, reports: Sequence[Report]) -> tuple[int, int]:
+    name, plans = backend.partition(MARK)[0], [plan for report in reports for plan in report.of_type("plan")]
+    planned = {each.partition("/")[2] for report in reports for each in report.plan if backend_of(each) == backend}
+    if size := (plans[0].get("profile_sizes") or {}).get(name):
+        beyond = (each for plan in plans for each in plan.get("beyond_profile", ()) if backend_of(each) == name)
+        return len(planned - {each.partition("/")[2] for each in beyond}), size
+    from vllm_conformance.planning.revisions import required_cases
+
+    with contextlib.suppress(UsageError):
+        listed = {each.partition("/")[2] for each in required_cases(name, profile, reports[0].revision)}
+        return len(planned & listed), len(listed)
+    return 0, 0
 
 
 def _overlaps(reports: Sequence[Report]) -> list[str]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from datetime import date
 
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.results.known import KnownFailures
 from vllm_conformance.results.reader import Report, backend_of
-from vllm_conformance.results.records import error_size, standing
+from vllm_conformance.results.records import standing
 
 
 def excuse(report: Report, known: KnownFailures, standard_cases: Callable[[str], Sequence[str]], today: date) -> None:
@@ -17,10 +18,9 @@ def excuse(report: Report, known: KnownFailures, standard_cases: Callable[[str],
         here = known if environment.get("cpu_flags") is None else known.on_cpu(environment["cpu_flags"])
         cases = [case for case in report.cases if backend_of(case["id"]) == backend]
         for case in cases:
-            if standing(case) == "known" or str(case.get("problem")).startswith("flaky"):
+            if standing(case) == "known" or case.get("flaky"):
                 continue
-            size, culprits = error_size(case), case.get("culprits") or ()
-            judged = here.judge(case["id"], case["status"], case["message"], version, device, today, size, culprits)
+            judged = here.judge(case["id"], OutcomeRecord.of(case), version, device, today)
             if judged.known or judged.problem:
                 case.update(vars(judged))
         whole = standard_cases(backend) if any(entry.is_scope for entry in here.entries) else ()

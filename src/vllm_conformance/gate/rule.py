@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 from vllm_conformance.core.cases import CaseId
 from vllm_conformance.gate.baseline import Comparison, builds, compare, described
-from vllm_conformance.gate.conformance import conformance, not_proved
+from vllm_conformance.gate.conformance import conformance
 from vllm_conformance.gate.coverage import (
     RequiredCases,
     missing_shards,
+    narrowings,
     refusals,
     revisions_run,
     shortfalls,
 )
+from vllm_conformance.gate.proof import UNDECLARED, not_proved, undeclared
 from vllm_conformance.gate.verdict import (
     FIXED_UPSTREAM,
     by_cause,
@@ -42,7 +44,9 @@ def rule(
     """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
     refused = refusals(reports)
     absent_shards = missing_shards(reports)
-    scope = "not held to a profile"
+    narrowed = narrowings(reports) if required is None else []
+    profiles = " and ".join(sorted({report.selection.get("profile", "standard") for report in reports}))
+    scope = "not held to a profile" if narrowed else f"the whole {profiles} profile"
     if required is not None:
         refused += shortfalls(reports, profile or "required", required)
         revisions = " and ".join(map(str, sorted(set(revisions_run(reports).values()) or [1])))
@@ -58,9 +62,10 @@ def rule(
     sections = [
         Section("Refused", refused, fails=True),
         Section("Unexpected", unexpected, fails=True),
-        *(_against_baseline(baseline, comparison) if comparison else ()),
+        *(_against_baseline(baseline, reports, comparison) if comparison else ()),
         Section("Failures by cause", _causes(reports), fails=False),
         Section(FIXED_UPSTREAM, fixed_upstream(reports), fails=False),
+        Section(UNDECLARED, undeclared(reports), fails=False),
         Section("Not proved", [*omissions(reports), *not_proved(reports)], fails=False),
         Section(
             "Notes",
@@ -82,7 +87,7 @@ def rule(
     return Ruling(
         sections,
         _no_regression(sections, compared, bool(baseline), reports),
-        conformance(reports, bool(refused), scope),
+        conformance(reports, bool(refused), scope, narrowed),
     )
 
 
@@ -95,10 +100,16 @@ def _no_regression(sections: Sequence[Section], compared: str, has_baseline: boo
     return Answer(True, "No regression: holds", f"nothing unexpected, {lost}{compared}{scope}")
 
 
-def _against_baseline(baseline: Sequence[Report], comparison: Comparison) -> list[Section]:
+def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report], comparison: Comparison) -> list[Section]:
+    judged = {report.fingerprint: report.directory for report in reports}
+    itself = [
+        f"{each.directory} is the same run as {judged[each.fingerprint]}, and a report is no baseline for itself"
+        for each in baseline
+        if each.fingerprint in judged
+    ]
     return [
         # What a baseline lacks cannot be seen to regress.
-        Section("Baseline refused", [*refusals(baseline), *missing_shards(baseline)], fails=True),
+        Section("Baseline refused", [*itself, *refusals(baseline), *missing_shards(baseline)], fails=True),
         Section("Regressions", comparison.regressions, fails=True),
         Section("Vanished", comparison.vanished, fails=True),
         Section("Turned unsupported", comparison.turned_unsupported, fails=True),

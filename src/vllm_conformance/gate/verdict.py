@@ -6,26 +6,28 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from vllm_conformance.core.cases import CaseId
-from vllm_conformance.core.places import place_in
+from vllm_conformance.core.outcome_record import headline_of
+from vllm_conformance.gate.proof import missing_proof
 from vllm_conformance.results.identity import disagreements
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Verdict
-from vllm_conformance.results.text import counted, first_line, printable, some_of
+from vllm_conformance.results.text import counted, printable, some_of
 
-_PROVING = ("pass", "fail", "crash", "timeout")
 _MOST_CASES_LISTED = 200
-_READ_SOURCE = ("/dispatch.source", "/dispatch.installed-source")
 ENDPOINT_ONLY = "covers an endpoint only"
 FIXED_UPSTREAM = "Fixed upstream, or not met on this stack"
-NOTHING_PROVED = "nothing was proved: no case got an answer from an engine"
 
 
 def judge_run(report: Report) -> Verdict:
-    lines = [*defects(report), *build_mismatches([report]), *surprises([report])]
-    if not proves_something(report.cases):
-        lines.append(NOTHING_PROVED)
+    lines = [*flaws(report), *surprises([report])]
     return Verdict(not lines, [printable(line) for line in lines])
+
+
+def flaws(report: Report) -> list[str]:
+    """What is wrong with one run as a whole."""
+    is_part = bool(report.shard and report.shard[1] > 1)
+    return [*defects(report), *build_mismatches([report]), *missing_proof([report], is_part)]
 
 
 def caveats(reports: Sequence[Report]) -> list[str]:
@@ -63,16 +65,6 @@ def implementations(reports: Sequence[Report]) -> list[str]:
             backend, model, *_ = f"{boot['cell']}/".split("/")
             models[backend, owners.get(str(kind), str(kind))][model] = None
     return [f"{backend}: {owner} served {', '.join(names)}" for (backend, owner), names in sorted(models.items())]
-
-
-def proves_something(cases: Iterable[Record]) -> bool:
-    return any(case["status"] in _PROVING for case in served(cases))
-
-
-def served(cases: Iterable[Record]) -> list[Record]:
-    """Reading source serves no request, so it counts only where there is nothing else."""
-    everything = list(cases)
-    return [case for case in everything if not case["id"].endswith(_READ_SOURCE)] or everything
 
 
 def defects(report: Report) -> list[str]:
@@ -144,10 +136,8 @@ def by_cause(cases: Iterable[Record]) -> dict[str, list[Record]]:
     """A known failure's cause is its entry's. Others are taken to have one if they are worded alike, in one place."""
     groups: defaultdict[str, list[Record]] = defaultdict(list)
     for case in (case for case in cases if standing(case) in ("known", "unexpected")):
-        place = place_in(case["message"])
-        words = (
-            case.get("problem") or f"{case['status']}: {first_line(case['message'])}{f' ({place})' if place else ''}"
-        )
+        place = case.get("place")
+        words = case.get("problem") or f"{case['status']}: {headline_of(case)}{f' ({place})' if place else ''}"
         groups[f"known: {case.get('reason') or words}" if standing(case) == "known" else words].append(case)
     return dict(sorted(groups.items(), key=lambda group: (group[0].startswith("known: "), -len(group[1]))))
 
@@ -175,6 +165,6 @@ def surprises(reports: Sequence[Report]) -> list[str]:
 
 def describe(case: Record) -> str:
     line = f"{case['id']}: {case['status']}"
-    if case["status"] != "pass" and case["message"].strip():
-        line += f": {first_line(case['message'])}"
+    if headline_of(case):
+        line += f": {headline_of(case)}"
     return f"{line} ({case['problem']})" if case.get("problem") else line

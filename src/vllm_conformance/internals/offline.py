@@ -186,7 +186,8 @@ class OfflineEngine:
         while self._llm.reset_prefix_cache(of_running_requests) is False:
             if time.monotonic() > deadline:
                 raise Timeout(
-                    f"The engine does not let go of its cache.\nIt refused a reset for {RELEASE_SECONDS} s while idle."
+                    "The engine does not let go of its cache.",
+                    f"It refused a reset for {RELEASE_SECONDS} s while idle.",
                 )
             self.step()
             time.sleep(0.05)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_conformance.core.facts import EngineFacts
-from vllm_conformance.engine.environment import shown
+from vllm_conformance.core.secrets import shown
 from vllm_conformance.lab.running import Running
 
 

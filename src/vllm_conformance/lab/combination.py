@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Blocked, EngineFailure, Nonconformance, Outcome, Refused, Unsupported
-from vllm_conformance.core.meetings import COMPILE_PROBES, KINDS, MODE_PROOF, SHARED, headline, spelt
+from vllm_conformance.core.errors import (
+    Blocked,
+    EngineFailure,
+    Nonconformance,
+    Outcome,
+    Recompiled,
+    Refused,
+    looking_into,
+)
+from vllm_conformance.core.meetings import (
+    COMPILE_PROBES,
+    FEATURES,
+    IMPLIED,
+    KINDS,
+    MODE_PROOF,
+    SHARED,
+    TRAFFIC_OF,
+    spelt,
+)
 from vllm_conformance.core.subsets import apart, smallest
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.oracle.assertions import assert_each_distributed_right, assert_served_right
 from vllm_conformance.oracle.proofs import assert_mode_ran, assert_nothing_compiled
-from vllm_conformance.planning.combinations import COMBINED, DEPENDS_ON
+from vllm_conformance.planning.combinations import COMBINED, DEPENDS_ON, Clash, engines_apart
 from vllm_conformance.planning.features import Feature, Setup
 from vllm_conformance.results.known.triggers import Triggers
-from vllm_conformance.results.text import first_line
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.exploration import explore
 from vllm_conformance.workloads.filling import serve_together
@@ -32,62 +49,106 @@ class Combination:
     known: Triggers
     # How many drawn schedules each engine serves as well.
     schedules: int = 0
-    # Failures whose culprits are all known. They are not taken apart, and they wait until the rest has been served.
-    _excused: list[Outcome] = field(default_factory=list)
+    # Known failures that were met. They wait until the rest has been served.
+    _waiting: list[Outcome] = field(default_factory=list)
+    # What may not be served together, and what has been.
+    _clashes: list[Clash] = field(default_factory=list)
+    _met: list[set[str]] = field(default_factory=list)
 
     def assert_right(self, features: Sequence[Feature]) -> None:
         """What is refused, or known to fail, is kept apart, so that the rest still meets."""
-        names, refused = self._offered(features), dict[tuple[str, ...], Outcome]()
+        names, refusals = self._offered(features), list[Outcome]()
+        for trigger in self.known.among(names):
+            self._try_trigger(trigger)
         served: set[tuple[str, ...]] = set()
-        while untried := [each for each in self._engines(names, refused) if each and each not in served]:
+        while untried := [each for each in engines_apart(names, self._clashes) if each not in served]:
             try:
                 self._serve_all(untried[0])
                 served.add(untried[0])
             except Refused as refusal:
                 least, words = self._smallest(untried[0], [], refusal)
-                refused[tuple(least)] = words
+                refusals.append(words)
+                self._clashes.append(frozenset(least))
                 evidence.meeting("refused", least)
-        for trigger in self.known.shown_here(names):
-            if any(other < trigger for other in self.known.all):
-                continue
-            if not (failure := self._failure([name for name in names if name in trigger], trigger)):
-                evidence.meeting("right", trigger)
-            elif not isinstance(failure, Refused):
-                raise self._named(sorted(trigger), failure)
-        if not (served or refused):  # Every feature is known to fail, which is no reason to pass.
+        self._record_unmet(names)
+        if not (served or refusals or self._waiting):  # Every feature is known to fail, which is no reason to pass.
             self._serve_all(names)
-        if self._excused:
-            raise self._excused[0]
-        if refused:
-            raise Unsupported("\n".join([*map(str, refused.values()), "Apart from that, the features served rightly."]))
+        if self._waiting:
+            raise max(self._waiting, key=lambda failure: not self.known.covers(failure))
+        if refusals:
+            refused = tuple(sorted({name for each in refusals for name in each.record.culprits}))
+            others = [*map(str, refusals[1:]), "Apart from that, the features served rightly."]
+            raise refusals[0].amended(*others, culprits=refused)
 
     def _offered(self, features: Sequence[Feature]) -> list[str]:
         lacks = {feature.name: self.engine.lack(feature) for feature in features}
         for name in (name for name in lacks if lacks[name]):
-            evidence.note(f"served without {name}. {lacks[name]}")
+            evidence.note(f"served without {name}. {' '.join(str(lacks[name]).splitlines())}")
         offered = [name for name in lacks if not (lacks[name] or lacks[DEPENDS_ON.get(name, name)])]
         if not offered:
-            raise Unsupported(next(filter(None, lacks.values())))
+            raise next(filter(None, lacks.values()))
         return offered
 
-    def _engines(self, names: list[str], refused: Collection[Collection[str]]) -> list[tuple[str, ...]]:
-        for trigger in (each for each in self.known.all if each & COMBINED.keys() <= {*names}):
-            evidence.note(f"kept apart, as known to fail: {spelt(trigger)}")
-        # A connector that may not be given shared prefixes has nothing to show, so it needs another engine.
-        clashes = [each - {SHARED} if "connector" in each else each for each in self.known.all]
-        subsets = apart(names, [*clashes, *refused])
-        return [tuple(name for name in subset if DEPENDS_ON.get(name, name) in subset) for subset in subsets]
+    def _try_trigger(self, trigger: Clash) -> None:
+        """Finds the least that must be kept apart. Where that would cost a pair of features, the engine is asked."""
+        names, is_shown = [name for name in FEATURES if name in trigger], self.known.is_shown_here(trigger)
+        own = [TRAFFIC_OF[name] for name in names if name in TRAFFIC_OF]
+        costs_a_pair = trigger <= {*names, *own}
+        implied = [kind for kind in own if kind not in trigger]
+        # The trigger with more and more of its features' own traffic, as far as no other fault is in the way.
+        whole = trigger.union(implied)
+        ladder = (trigger.union(some) for size in range(len(implied) + 1) for some in combinations(implied, size))
+        rungs = [parts for parts in ladder if not any(clash <= parts for clash in self._clashes)]
+        for parts in (parts for parts in rungs if costs_a_pair or (is_shown and parts == whole)):
+            with evidence.aside():
+                failure = self._failure(names, parts)
+            if isinstance(failure, Refused):
+                return  # The row's own engine meets the refusal.
+            if failure:
+                self._waiting.extend([self._named(trigger, failure)] if is_shown else [])
+                self._keep_apart(parts if costs_a_pair else trigger)
+                return
+        if whole in rungs and is_shown:
+            evidence.meeting("right", trigger)
+        with evidence.aside():
+            if rungs and (not costs_a_pair or any(self._failure(names, kinds) for kinds in self._traffic(names))):
+                self._keep_apart(trigger)
+
+    def _keep_apart(self, clash: Clash) -> None:
+        self._clashes.append(clash)
+        evidence.note(f"kept apart, as known to fail: {spelt(clash)}")
+
+    def _record_unmet(self, names: Sequence[str]) -> None:
+        of_traffic = {kind: name for name, kind in TRAFFIC_OF.items() if name in names}
+        clashing = ({of_traffic.get(part, part) for part in clash} for clash in self._clashes)
+        for pair in sorted({*map(frozenset, combinations(names, 2)), *map(frozenset, clashing)}, key=sorted):
+            if len(pair) == 2 and not any(pair <= parts for parts in self._met):
+                evidence.meeting("apart", pair)
+
+    def _traffic(self, names: Collection[str]) -> list[list[str]]:
+        """The sets of kinds that this engine serves. What compiles does so once, so the probes get it first."""
+        mode = self.engine.mode
+        # Where the suite wraps the layers, the warmup is the suite's, and knows no feature.
+        judged = {
+            COMPILE_PROBES: mode.regional != "suite" and not mode.no_warmup,
+            MODE_PROOF: mode.name != self.engine.backend.baseline and UNWATCHABLE.isdisjoint(names),
+        }
+        kinds = [*KINDS, *filter(judged.get, judged)]
+        subsets = apart(kinds, [clash.difference(names) for clash in self._clashes])
+        return sorted(subsets, key=lambda subset: COMPILE_PROBES not in subset)
 
     def _serve_all(self, names: Sequence[str]) -> None:
-        clashes = [trigger.difference(names) for trigger in self.known.all]
-        # What compiles does so once, so the probes get the engine first.
-        for kinds in sorted(apart(self._kinds(names), clashes), key=lambda kinds: COMPILE_PROBES not in kinds):
+        for kinds in self._traffic(names):
             failure = self._failure(names, kinds)
-            if failure and self.known.knows_culprits_of(failure):
-                self._excused.append(failure)
-            elif failure:
-                raise failure if isinstance(failure, Refused) else self._named(*self._smallest(names, kinds, failure))
-        evidence.meeting("right", names)
+            if isinstance(failure, Refused):
+                raise failure
+            if failure and not self.known.knows_culprits_of(failure):
+                with looking_into(failure):
+                    raise self._named(*self._smallest(names, kinds, failure))
+            self._waiting.extend(filter(None, [failure]))
+            # A feature that no request used has met nothing.
+            self._met.append({*(name for name in names if TRAFFIC_OF.get(name, name) in (name, *kinds)), *kinds})
+            evidence.meeting("right", self._met[-1].difference(IMPLIED))
         if self.schedules:
             self._explore(names)
 
@@ -100,16 +161,6 @@ class Combination:
             lambda failure, kinds: self.known.explain(failure, {*names, *kinds}),
         )
 
-    def _kinds(self, names: Collection[str]) -> list[str]:
-        mode = self.engine.mode
-        # Where the suite wraps the layers, the warmup is the suite's, and knows no feature.
-        own_warmup = mode.regional != "suite"
-        judged = {
-            COMPILE_PROBES: own_warmup and not mode.no_warmup,
-            MODE_PROOF: mode.name != self.engine.backend.baseline and UNWATCHABLE.isdisjoint(names),
-        }
-        return [*KINDS, *(kind for kind in judged if judged[kind])]
-
     def _with(self, names: Collection[str]) -> Engine:
         return self.engine.with_features(COMBINED[name] for name in names)
 
@@ -120,7 +171,7 @@ class Combination:
                 self._serve(engine, Setup.of(COMBINED[name] for name in names), kinds)
         except (Nonconformance, EngineFailure, Refused) as failure:
             engine.stop()  # What failed may have left a trace.
-            return failure
+            return failure.amended(features=tuple(sorted(names)))
         return None
 
     def _serve(self, engine: Engine, setup: Setup, kinds: Collection[str]) -> None:
@@ -148,17 +199,19 @@ class Combination:
 
     def _smallest(self, names: Sequence[str], kinds: Sequence[str], failure: Outcome) -> tuple[list[str], Outcome]:
         """Features first, as each that goes makes the later boots quicker."""
-        last = failure
+        last, implied = failure, [kind for kind in kinds if kind in IMPLIED]
+        kinds = [kind for kind in kinds if kind not in IMPLIED]
 
         def fails(some_names: Sequence[str], some_kinds: Sequence[str]) -> bool:
             nonlocal last
             if any(DEPENDS_ON.get(name, name) not in some_names for name in some_names):
                 return False
-            if "compiled" in first_line(str(failure)):
+            if isinstance(failure, Recompiled):
                 self.engine.stop()
-            found = self._failure(some_names, some_kinds, only_boot=isinstance(failure, Refused | Blocked))
+            with evidence.aside():
+                found = self._failure(some_names, [*some_kinds, *implied], isinstance(failure, Refused | Blocked))
             if isinstance(found, Refused) and isinstance(failure, Blocked):
-                raise found  # Among several ranks, a worker's refusal looks like any other failure.
+                raise found  # Among several ranks, a worker's refusal may look like any other failure.
             both_refused = isinstance(found, Refused) and isinstance(failure, Refused)
             alike = both_refused or bool(found and found.is_like(failure))
             last = found if found and alike else last
@@ -168,8 +221,6 @@ class Combination:
         kinds = [] if not kinds or fails(names, []) else smallest(kinds, lambda rest: fails(names, rest))
         return [*names, *kinds], last
 
-    def _named(self, parts: Sequence[str], failure: Outcome) -> Outcome:
-        evidence.meeting("wrong", parts)
-        named = type(failure)(f"{headline(parts)}\n{failure}")
-        named.culprits = failure.culprits
-        return named
+    def _named(self, parts: Iterable[str], failure: Outcome) -> Outcome:
+        evidence.meeting("wrong", parts := sorted(parts))
+        return failure.amended(trigger=tuple(parts))

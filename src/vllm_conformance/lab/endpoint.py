@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +18,7 @@ from vllm_conformance.core.digests import files_digest
 from vllm_conformance.core.errors import EngineFailure, Unsupported, UsageError
 from vllm_conformance.core.facts import GivenArguments, Stack
 from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.core.version import version as suite_version
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
@@ -31,6 +32,7 @@ from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import HUB_ID
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.engine_arguments import Entry, as_table
 
 # The arguments that describe an endpoint to the suite.
 DESCRIBING = (*FOLLOWED, "hf_overrides", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_logprobs")
@@ -51,13 +53,13 @@ class EndpointLab(Lab):
             raise UsageError(
                 f"the host reference needs {' and '.join(missing)}: pip install 'vllm-conformance[endpoint]'"
             )
-        self._client, self._described = Client(url, api_key(), settings.step_timeout), described
+        self._client, self._described = Client(url, api_key(), settings.step_timeout, True), described
         try:
             self._served = _served_model(self._client, described.model)
             version = description.field_of(self._client, "/version", "version")
             cache = description.cache_settings(self._client)
         except EngineFailure as failure:
-            raise UsageError(f"no server answers at the endpoint. {str(failure).partition(chr(10))[2]}") from None
+            raise UsageError(f"no server answers at the endpoint. {' '.join(failure.details)}") from None
         super().__init__(settings, say)
         self._stack = Stack((), {"vllm": str(version or "unknown"), "suite": suite_version()}, f"the endpoint {url}")
         self._same_weights: bool | None = None
@@ -76,8 +78,9 @@ class EndpointLab(Lab):
     def absence(self, backend: Backend) -> None:
         return None
 
-    def sort_arguments(self, arguments: Mapping[str, Any]) -> GivenArguments:
+    def sort_arguments(self, entries: Sequence[Entry]) -> GivenArguments:
         """They say how the server was started. With no vLLM to ask, only those that the suite reads are checked."""
+        arguments = as_table(entries)
         for name, value in arguments.items():
             if name not in DESCRIBING and (close := difflib.get_close_matches(name, DESCRIBING, 1, cutoff=0.9)):
                 raise UsageError(f"unknown engine argument {name!r}; did you mean {close[0]!r}?")
@@ -90,9 +93,7 @@ class EndpointLab(Lab):
 
     def require_present(self, spec: EngineSpec) -> None:
         if not spec.setup.suits_an_endpoint:
-            raise Unsupported(
-                "The check boots an engine with arguments of its own, and the endpoint is already running."
-            )
+            raise ruled_out(Reason.ENDPOINT, "a boot with the check's own arguments")
         # Not sooner, as the sample would warm the server up.
         if self._same_weights is None and not spec.setup.cold:
             self._same_weights = self._answers_like_the_reference(spec)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.tables import Table
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import FAR_FROM, Model
+from vllm_conformance.oracle.logprobs_modes import MODES
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 
 SET_ASIDE = {
@@ -21,6 +22,7 @@ SET_ASIDE = {
     "the suite sends nothing anywhere": "otlp_traces_endpoint collect_detailed_traces",
     "it would show on the server's command line, so set HF_TOKEN instead": "hf_token",
     "--engine-config names the file": "config",
+    "--dtype chooses it, and so does its name in full": "dtype",
 }
 # These look for particular tokens or files, which only the real model has.
 NOT_FOR_TINY_MODELS = dict.fromkeys(
@@ -43,7 +45,7 @@ FOLLOWED = {
     "kv_cache_dtype": ("auto", "bfloat16", "float16", *FP8_CACHES),
     "kv_cache_dtype_skip_layers": ([],),
     "calculate_kv_scales": (False,),
-    "logprobs_mode": ("raw_logprobs",),
+    "logprobs_mode": MODES,
     "quantization": (),
     "quantization_config": (),
 }
@@ -56,8 +58,8 @@ def set_aside(arguments: Table) -> dict[str, str]:
 
 def require_no_reasoning(arguments: Table) -> None:
     if arguments.get("reasoning_parser"):
-        raise Unsupported(
-            "With a reasoning parser, vLLM applies a constraint only once the model has ended its thoughts."
+        raise ruled_out(
+            Reason.ARGUMENTS, "a constraint, which a reasoning parser puts off until the thoughts have ended"
         )
 
 

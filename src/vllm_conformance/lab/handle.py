@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
 from vllm_conformance.core.errors import (
-    NO_INSIDE,
     Blocked,
     Crash,
     EngineFailure,
@@ -19,19 +18,22 @@ from vllm_conformance.core.errors import (
     SuiteError,
     Timeout,
     Unsupported,
+    looking_into,
 )
 from vllm_conformance.core.facts import Compiled, EngineFacts, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
+from vllm_conformance.core.secrets import WITHHELD, shown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request, Run
+from vllm_conformance.core.unsupported import Reason, not_from_outside, ruled_out
 from vllm_conformance.engine import protocol
-from vllm_conformance.engine.environment import WITHHELD, shown
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.lab.endpoint import EndpointLab
 from vllm_conformance.lab.given import require_no_reasoning
 from vllm_conformance.lab.history import Sent
 from vllm_conformance.lab.lab import Lab
-from vllm_conformance.lab.limits import missing_kernel, require_capable, require_equipped
+from vllm_conformance.lab.limits import require_capable, require_equipped
+from vllm_conformance.lab.refusals import missing_kernel
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.server import Server
 from vllm_conformance.lab.spec import SIBLING, EngineSpec
@@ -154,20 +156,21 @@ class Engine:
         resets: Sequence[int] = (),
     ) -> Run:
         """Serve the requests. The options are those of `protocol.Generate`."""
-        if failure := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
-            raise type(failure)(f"{failure}\nThat was on the simplest prompts, so the engine was not booted again.")
+        if earlier := self._lab.remembered.get((self._spec.name, SERVES_NOTHING)):
+            raise earlier.amended("That was on the simplest prompts, so the engine was not booted again.")
         for name, words in self.facts.refused_fields.items():
             if any(name in request.settings() for request in requests):
-                raise Unsupported(f"The installed vLLM refuses {name} under speculation.\n{words}")
+                raise ruled_out(Reason.REFUSED, f"{name} under speculation", words, culprits=[name])
         if any(request.structured_outputs for request in requests):
             require_no_reasoning(self.chosen)
         self._require_watchable(watch)
         workload = protocol.Generate(list(requests), draw, watch, keep_prefixes, tuple(resets))
         try:
             run = self._remembered(workload, lambda: self._serve(workload))
-        except (Crash, Timeout):
+        except (Crash, Timeout) as failure:
             if SIBLING not in self._spec.name:  # Such an engine serves one case, so there is no boot to save.
-                self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
+                with looking_into(failure):
+                    self.once(SERVES_NOTHING, self._failure_on_simplest_prompts)
             raise
         self._lab.remembered[self._spec.name, SERVES_NOTHING] = None
         self.runs.append(run)
@@ -205,7 +208,7 @@ class Engine:
         """Share work between the cases of this engine, within this run. If it ended the engine, they share that."""
         remembered, name = self._lab.remembered, self._spec.name
         if ended := remembered.get((name, (ENDED_BY, key))):
-            raise type(ended)(f"{ended}\nAn earlier case met that on the same requests, so they were not sent again.")
+            raise ended.amended("An earlier case met that on the same requests, so they were not sent again.")
         if (name, key) not in remembered:
             try:
                 remembered[name, key] = work()
@@ -221,26 +224,28 @@ class Engine:
         if {"chunked-prefill": self.facts.prefill_chunk, "prefix-caching": self.facts.prefix_caching}[feature]:
             return
         if self.chosen.get(f"enable_{feature.replace('-', '_')}") is False:
-            raise Unsupported(f"The engine's arguments turn {feature} off.")
+            raise ruled_out(Reason.ARGUMENTS, feature)
         if self.checkpoint.bidirectional or self.checkpoint.pooling in ("mean", "cls"):
-            raise Unsupported(f"The model's result needs its whole prompt in one step, which rules {feature} out.")
+            raise ruled_out(Reason.MODEL, f"a result that does not need the whole prompt in one step, for {feature}")
         if designs := sorted(self.traits & OPTIONAL_FOR):
-            raise Unsupported(f"The backend serves {designs[0]} models without {feature}.")
-        raise Nonconformance(f"The engine turned {feature} off.\nBackend {self.backend.name} declares no such limit.")
+            raise ruled_out(Reason.RELEASE, f"{feature} for {designs[0]} models on this backend")
+        raise Nonconformance(
+            f"The engine turned {feature} off.", f"Backend {self.backend.name} declares no such limit."
+        )
 
     def require_warmup(self) -> None:
         if self.mode.no_warmup:
-            raise Unsupported(f"Mode {self.mode.name} has no warmup: {self.mode.no_warmup}")
+            raise ruled_out(Reason.DECLARED, f"a warmup in mode {self.mode.name}: {self.mode.no_warmup}")
 
     def require_model(self) -> None:
         for rank in self.facts.ranks:
             if rank.model_out_of_reach:
-                raise SuiteError(f"The suite cannot reach the worker's model.\n{rank.model_out_of_reach}\n{NO_MODEL}")
+                raise SuiteError("The suite cannot reach the worker's model.", rank.model_out_of_reach, NO_MODEL)
 
     def require_probes(self) -> None:
         for rank in self.facts.ranks:
             for name, cause in rank.unattached.items():
-                raise SuiteError(f"The probe {name} could not attach to the worker.\n{cause}\n{NO_PROBE}")
+                raise SuiteError(f"The probe {name} could not attach to the worker.", cause, NO_PROBE)
 
     def untouched(self) -> None:
         """Make sure that the engine has served nothing since its warmup."""
@@ -269,13 +274,13 @@ class Engine:
         with self._lab.keeping_engine():
             yield second
 
-    def lack(self, feature: Feature) -> str | None:
+    def lack(self, feature: Feature) -> Unsupported | None:
         """Why the backend's declaration or this machine rules the feature out; None if neither does."""
         try:
             require_capable(self._spec, feature.needs, lambda: self.traits)
             require_equipped(replace(self._spec, setup=Setup.of([feature])), self._lab.stack())
         except Unsupported as lack:
-            return str(lack)
+            return lack
         return None
 
     def sleep_and_wake(self, level: int) -> bool:
@@ -299,7 +304,7 @@ class Engine:
         try:
             return [sample for rank in self._ask(protocol.TryOperator(name, seed)) for sample in rank]
         except Crash as crash:
-            raise missing_kernel(str(crash)) or crash from None
+            raise missing_kernel(crash.thrown) or crash from None
 
     def try_attention(self, requests: Sequence[Request]) -> list[Sampled]:
         """Serve the requests with seeded queries, keys and values in place of the model's own."""
@@ -364,7 +369,7 @@ class Engine:
 
     def _require_inside(self) -> None:
         if self._spec.setup.served or isinstance(self._lab, EndpointLab):
-            raise Unsupported(NO_INSIDE)
+            raise not_from_outside()
 
     def _running(self) -> Running:
         _ = self.facts  # Asking for them proves that the features took effect.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import EngineFailure, SuiteError
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.engine.protocol import InspectStack, ProbeToolchain
+from vllm_conformance.process.progress import Waiting, patiently
 from vllm_conformance.process.supervision import Child, Launcher, log_tail
 from vllm_conformance.reference import client
 
@@ -55,7 +56,7 @@ class Host:
         idle, self.idle_reference = self.idle_reference, None
         return idle or self.bare().fork(client.SERVICE, environment, self.scratch / "reference.log")
 
-    def stack(self, deadline: float, waiting: Callable[[], None] = lambda: None) -> Stack:
+    def stack(self, deadline: float, waiting: Waiting = patiently) -> Stack:
         if self._stack is None:
             self._importer = importer = Launcher(self._environment, self.scratch / "import.log", IMPORTER)
             try:
@@ -72,7 +73,7 @@ class Host:
         # A mode's switches may be read when vLLM is imported.
         return self._importer if self._importer and backend.forkable and not mode_environment else self.bare()
 
-    def probe_toolchain(self, cache: str, deadline: float, waiting: Callable[[], None]) -> None:
+    def probe_toolchain(self, cache: str, deadline: float, waiting: Waiting) -> None:
         if self._importer and not self._toolchain_probed:
             self._toolchain_probed = True
             try:

@@ -7,7 +7,7 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, SuiteError, UsageError
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.core.places import INTRODUCTION, innermost_frame
+from vllm_conformance.core.places import INTRODUCTION, innermost_frame, thrown_in
 from vllm_conformance.engine import devices
-from vllm_conformance.engine.build_caches import compile_caches
+from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, filled_in, graph_tag, reportable
 from vllm_conformance.engine.http.driver import ServerDriver
@@ -29,12 +29,15 @@ from vllm_conformance.lab.boot_record import boot_record
 from vllm_conformance.lab.given import rounding_for, unfollowed
 from vllm_conformance.lab.history import Sent
 from vllm_conformance.lab.host import Host, absence
-from vllm_conformance.lab.limits import refusal_in, require_mode_offered, require_options, require_servable
+from vllm_conformance.lab.limits import require_mode_offered, require_options, require_servable
+from vllm_conformance.lab.refusals import refusal_in
 from vllm_conformance.lab.running import Running
 from vllm_conformance.lab.sizes import MAX_LENGTH
 from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.oracle.logprobs_modes import RAW
 from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.engine_arguments import Entry
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Launcher, log_tail
@@ -73,6 +76,7 @@ class Lab:
             settings.trust_remote_code,
         )
         self._scores = ScoreCache(None if settings.empty_caches else cache_root() / "scores")
+        self._caches = CompileCaches()
         self._running: Running | None = None
         self._records: list[dict[str, Any]] = []
         # What is known of the engines of the model in hand, by engine name.
@@ -94,16 +98,16 @@ class Lab:
     def absence(self, backend: Backend) -> str | None:
         return absence(backend, self.stack())
 
-    def sort_arguments(self, arguments: Mapping[str, Any]) -> GivenArguments:
+    def sort_arguments(self, entries: Sequence[Entry]) -> GivenArguments:
         """Raises UsageError for an argument that the installed vLLM would refuse."""
-        backend = self.active_backend() if arguments else None
+        backend = self.active_backend() if entries else None
         if not backend:  # Then every case says why there is none.
             return GivenArguments()
         log = self._scratch / "arguments.log"
         reader = self._host.launcher_for(backend, {}).fork(ARGUMENT_SERVICE, self.environment, log)
         try:
             with self.progress.during("import", "reading the engine arguments") as waiting:
-                return reader.ask(SortArguments(dict(arguments)), self.settings.boot_timeout, waiting)
+                return reader.ask(SortArguments(list(entries)), self.settings.boot_timeout, waiting)
         except (EngineFailure, SuiteError) as failure:
             raise UsageError(f"vLLM could not read the engine arguments: {failure}\n{log_tail(log)}") from None
         finally:
@@ -113,7 +117,7 @@ class Lab:
         if spec.model.recipe and not self._failed_boots:
             self.references.begin(self._model_of(spec))
         if reason := self.absence(spec.backend):
-            absent = Blocked(f"Backend {spec.backend.name} is not available.\n{reason}\n{spec.backend.setup_hint}")
+            absent = Blocked(f"Backend {spec.backend.name} is not available.", reason, spec.backend.setup_hint)
             self._failed_boots[spec.name] = absent
             raise absent
         require_mode_offered(spec, self.stack())
@@ -128,6 +132,7 @@ class Lab:
             spec.setup.reference or rounding_for(spec.stated),
             engine_length,
             partial(unfollowed, spec.stated, self._model_of(spec)),
+            spec.stated.get("logprobs_mode", RAW),
         )
 
     def _model_of(self, spec: EngineSpec) -> Model:
@@ -162,9 +167,9 @@ class Lab:
             self._records.append(boot_record(running, checkpoint.task, arguments, None))
             ended = self._abandon(running, failure)
             if isinstance(ended, EngineFailure):
-                blocked = Blocked(f"The engine did not boot.\n{ended}")
-                blocked.frame = ended.frame
-                ended = refusal_in(str(ended), spec) or blocked
+                blocked = Blocked("The engine did not boot.", ended.record.clause, *ended.details)
+                facts_of_it = {"thrown": ended.thrown, "frame": ended.frame, "place": ended.record.place}
+                ended = refusal_in(ended.thrown, spec) or blocked.amended(**facts_of_it)
             self._failed_boots[spec.name] = ended
             raise self._failed_boots[spec.name] from None
         running.boot_seconds = time.monotonic() - began
@@ -182,7 +187,7 @@ class Lab:
             environment = defaults | self.environment | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
-            environment |= compile_caches(stack.build, vllm_root, empty_in)
+            environment |= self._caches.variables(stack.build, vllm_root, empty_in)
             # In `release`, each cell compiles once with torch's own cache key.
             if spec.setup.keeps_compile_cache or (self.settings.empty_caches and spec.setup == PLAIN):
                 environment["VC_REUSE_GRAPHS"] = "0"
@@ -225,11 +230,10 @@ class Lab:
     def _abandon(self, running: Running, failure: Outcome) -> Outcome:
         log = running.driver.launch.log
         tail = log_tail(log, matching=ERROR_LINE if running.spec.setup.served else "")
-        frame = innermost_frame(log.read_text(errors="replace")) if isinstance(failure, EngineFailure) else ""
-        parts = (str(failure), frame and f"{INTRODUCTION} {frame}.", tail and f"The end of its log:\n{tail}")
-        ended = type(failure)("\n".join(filter(None, parts)))
-        if isinstance(ended, EngineFailure):
-            ended.frame = frame
+        written = log.read_text(errors="replace")
+        if isinstance(failure, EngineFailure) and (frame := innermost_frame(written)):
+            failure = failure.amended(f"{INTRODUCTION} {frame}.", frame=str(frame), place=frame.place)
+        ended = failure.amended(tail and f"The end of its log:\n{tail}", thrown=(*failure.thrown, *thrown_in(written)))
         self.stop(gently=False)
         return ended
 
@@ -279,5 +283,6 @@ class Lab:
             self.stop(gently=False)
         self._host.idle_reference = self.references.release() or self._host.idle_reference
         self._scores.trim()
+        self._caches.release()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._host.close()

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.traffic import Completion, Floats, Logprobs
+from vllm_conformance.core.traffic import MASKED, Completion, Floats, Logprobs
 from vllm_conformance.oracle.assertions import (
     PHASES,
     POSITION_LIMIT,
@@ -38,7 +38,9 @@ def shared_length(one: Completion, other: Completion) -> int:
 def _distance(one: Logprobs, other: Logprobs, positions: int) -> Floats:
     """RMS over the tokens that both report; zero where they share none."""
     same = (one.ids[:positions, :, None] == other.ids[:positions, None, :]) & (one.ids[:positions, :, None] >= 0)
-    gaps = np.where(same, one.values[:positions, :, None] - other.values[:positions, None, :], 0)
+    ours, theirs = one.values[:positions, :, None].clip(MASKED), other.values[:positions, None, :].clip(MASKED)
+    same &= (ours > MASKED) & (theirs > MASKED)
+    gaps = np.where(same, ours - theirs, 0)
     distance: Floats = np.sqrt(np.square(gaps).sum(axis=(1, 2)) / same.sum(axis=(1, 2)).clip(1))
     return distance
 

@@ -1,14 +1,16 @@
-"""The verdicts. A message's first line holds no figure, so that a known failure can quote it."""
+"""The verdicts. A clause holds no figure, so that a known failure can quote it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Nonconformance
+from vllm_conformance.core.errors import Malformed, Nonconformance
+from vllm_conformance.core.meetings import SHARED
+from vllm_conformance.core.outcome_record import bounded
 from vllm_conformance.core.traffic import Completion, Floats
 from vllm_conformance.oracle.audit import Audited, Errors, rms
 from vllm_conformance.oracle.distribution import Tally
@@ -41,17 +43,35 @@ class Measure(NamedTuple):
         return self.error <= self.scale * self.limit
 
 
-def require(holds: object, headline: str, *details: str, culprits: Iterable[str] = ()) -> None:
+def require(
+    holds: object,
+    headline: str,
+    *details: str,
+    culprits: Iterable[str] = (),
+    kind: type[Nonconformance] = Nonconformance,
+    **facts: Any,
+) -> None:
+    """`facts` are further fields of the failure's OutcomeRecord."""
     if not holds:
-        failure = Nonconformance("\n".join([headline, *details]))
-        failure.culprits = tuple(sorted(set(culprits)))
-        raise failure
+        facts = {"culprits": tuple(sorted(set(culprits))), **evidence.size(), **facts}
+        raise kind(headline, *details, **facts)
 
 
-def require_none(culprits: Iterable[str], headline: str, *details: str) -> None:
+def require_none(culprits: Iterable[str], headline: str, *details: str, **facts: Any) -> None:
     """The first line names them all, so that a known failure that quotes it cannot hide another."""
     names = sorted(set(culprits))
-    require(not names, f"{headline}: {', '.join(names)}.", *details, culprits=names)
+    require(not names, f"{headline}: {', '.join(names)}.", *details, culprits=names, **facts)
+
+
+def malformed(fault: str, wrong: Iterable[Completion] = ()) -> Malformed:
+    return Malformed(
+        "The engine's output is malformed.", f"The engine is wrong: {fault}.", wrong_requests=_kinds_of(wrong)
+    )
+
+
+def _kinds_of(completions: Iterable[Completion]) -> tuple[tuple[str, ...], ...]:
+    kinds = (each.request.kinds() | ({SHARED} if each.cached_tokens else set()) for each in completions)
+    return tuple(sorted({tuple(sorted(each)) for each in kinds}))
 
 
 def errors_in(audit: Audit, phase: Phase) -> list[tuple[Completion, Errors]]:
@@ -136,6 +156,7 @@ def excess(rows: Sequence[tuple[Completion, Errors]], phase: Phase, yardstick: s
     if lines and (start := onset(rows, phase)):
         lines.append(start)
     evidence.measure("RMS error", float(rms(errors)))
+    evidence.measure("RMS limit", AVERAGE_LIMIT * float(rms(np.concatenate([row.noise for _, row in rows]))))
     evidence.plot(
         f"{phase} position, request after request",
         "RMS logprob error",
@@ -154,7 +175,13 @@ def assert_logprobs_match(audit: Audit, phase: Phase) -> None:
         "The engine's logprobs differ from the reference.",
         f"The engine is wrong in the {phase}.",
         *lines,
+        wrong_requests=_kinds_of(_wrong_by_themselves(rows) or (each for each, _ in rows)) if lines else (),
     )
+
+
+def _wrong_by_themselves(rows: Sequence[tuple[Completion, Errors]]) -> list[Completion]:
+    worst = POSITION_LIMIT * max(float(row.noise.max()) for _, row in rows)
+    return [completion for completion, row in rows if row.engine.max() > worst]
 
 
 def assert_right_at_each_length(audit: Audit) -> None:
@@ -191,12 +218,15 @@ def assert_tokens_allowed(audit: Audit) -> None:
         if completion.logprobs
         else "The sampler is wrong, or the model is if `parity` fails too."
     )
-    raise Nonconformance(
-        f"The engine chose tokens that the request rules out.\n"
-        f"{culprit} {len(wrong)} of {choices} tokens are ruled out.\n"
+    require(
+        False,
+        "The engine chose tokens that the request rules out.",
+        f"{culprit} {len(wrong)} of {choices} tokens are ruled out.",
         f"Worst: output token {choice.position} of {completion} is {completion.tokens[choice.position]}, "
         f"whose processed logit lies {choice.gap:.3g} below that of token {choice.best}; "
-        f"rounding explains {choice.doubt:.3g}."
+        f"rounding explains {choice.doubt:.3g}.",
+        gap=bounded(choice.gap),
+        wrong_requests=_kinds_of(completion for completion, _ in wrong),
     )
 
 
@@ -232,8 +262,13 @@ def assert_distributed_right(audit: Audit) -> None:
 
 def assert_each_distributed_right(audit: Audit) -> None:
     """A request that took on a neighbour's setting would vanish in a pooled test."""
-    faults = [f"In {entry.completion}: {fault}." for entry in audit if (fault := entry.tally.fault())]
-    require(not faults, "The sampled tokens do not follow the reference's distribution.", *faults[:4])
+    faults = [(entry.completion, fault) for entry in audit if (fault := entry.tally.fault())]
+    require(
+        not faults,
+        "The sampled tokens do not follow the reference's distribution.",
+        *(f"In {completion}: {fault}." for completion, fault in faults[:4]),
+        wrong_requests=_kinds_of(completion for completion, _ in faults),
+    )
 
 
 def witness_exposes(audit: Audit, mistakes: Iterable[Mistake]) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_conformance.core.errors import SuiteError
-from vllm_conformance.core.traffic import MASKED, Completion, Floats, Ints, Logprobs
+from vllm_conformance.core.traffic import Completion, Floats, Ints, Logprobs
 from vllm_conformance.oracle import distribution
 from vllm_conformance.oracle.grammar import Masks
-from vllm_conformance.oracle.processing import Mistake, process
+from vllm_conformance.oracle.logprobs_modes import RAW, as_raw
+from vllm_conformance.oracle.processing import Mistake, log_softmax, process
 from vllm_conformance.oracle.support import Intervals, ruled_out
 from vllm_conformance.reference.protocol import Score, Scores
 
@@ -75,28 +76,24 @@ class Audited:
         return replace(self, prompt=None)
 
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    logprobs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return logprobs
-
-
 def audit_one(
     completion: Completion,
     scores: Scores,
     eos: Sequence[int],
     mistakes: Collection[Mistake],
     masks: Masks | None = None,
+    logprobs_mode: str = RAW,
 ) -> Audited:
     request, tokens = completion.request, np.array(completion.tokens)
     _require_finite(completion, scores)
     prompt = decode = None
-    if completion.prompt_logprobs and scores.prompt:
-        prompt = _errors(completion.prompt_logprobs, scores.prompt)
-    # Under a constraint, the likeliest tokens that the engine reports are those of its own mask.
-    raw, noise, offset_doubt = _raw_logits(replace(completion, logprobs=None) if masks else completion, scores.output)
-    if completion.logprobs:
-        decode = _decode_errors(completion, completion.logprobs, scores.output)
+    reported, is_ranked = as_raw(completion, scores, logprobs_mode, eos)
+    if reported.prompt_logprobs and scores.prompt:
+        prompt = _errors(reported.prompt_logprobs, scores.prompt)
+    raw, noise, offset_doubt = _raw_logits(reported if is_ranked else replace(reported, logprobs=None), scores.output)
+    if reported.logprobs:
+        count = request.logprobs if is_ranked and not request.logprob_token_ids else None
+        decode = _decode_errors(reported.logprobs, scores.output, count)
 
     def processed(logits: Floats, mistake: Mistake | None = None) -> Floats:
         return process(logits, request, completion.tokens, eos, mistake)
@@ -131,8 +128,8 @@ def _require_finite(completion: Completion, scores: Scores) -> None:
         for name, values in (("fp32", score.exact), ("16-bit", score.rounded)) if score else ():
             if len(rows := np.flatnonzero(~np.isfinite(values).all(axis=1))):
                 raise SuiteError(
-                    f"The host reference is not finite, so it cannot judge the engine.\n"
-                    f"Its {name} pass gave NaN or infinity at {phase} position {rows[0]} of {completion}."
+                    "The host reference is not finite, so it cannot judge the engine.",
+                    f"Its {name} pass gave NaN or infinity at {phase} position {rows[0]} of {completion}.",
                 )
 
 
@@ -171,28 +168,19 @@ def _errors(reported: Logprobs, score: Score) -> Errors:
     return Errors(rms(errors, present), rms(noise, sampled), present.sum(axis=1), stretch, noise_stretch, leeway)
 
 
-def _decode_errors(completion: Completion, reported: Logprobs, logits: Score) -> Errors:
+def _decode_errors(reported: Logprobs, logits: Score, count: int | None) -> Errors:
+    """`count` is the number of likeliest tokens that must all be there."""
     exact, rounded = log_softmax(logits.exact), log_softmax(logits.rounded)
-    if completion.request.structured_outputs:
-        reported = _unmasked(reported, exact)
     ids = scored_ids(reported)
     passes = (exact, rounded) if logits.swapped is None else (exact, rounded, log_softmax(logits.swapped))
     errors = _errors(reported, Score(*(np.take_along_axis(values, ids, axis=1) for values in passes)))
-    count = completion.request.logprobs
-    if not count or completion.request.logprob_token_ids or completion.request.structured_outputs:
+    if not count:
         return errors
     # A token that belongs among the top ones but was left out is an error of at least its lead.
     np.put_along_axis(exact, ids[:, : reported.ids.shape[1]], -np.inf, axis=1)
     lead = exact.max(axis=1) - _ranked(reported, count).values[:, -1]
     lead = (lead if errors.leeway is None else lead - SWAP_LEEWAY * errors.leeway).clip(0)
     return replace(errors, engine=np.hypot(errors.engine, lead / np.sqrt(count)))
-
-
-def _unmasked(reported: Logprobs, exact: Floats) -> Logprobs:
-    """vLLM masks the logits before it takes their logprobs. That keeps the allowed tokens' differences, and no more."""
-    ids = np.where(reported.values > MASKED, reported.ids, -1)
-    gaps = np.take_along_axis(exact, ids, axis=1) - reported.values
-    return Logprobs(ids, reported.values + np.mean(gaps, axis=1, keepdims=True, where=ids >= 0))
 
 
 def _ranked(reported: Logprobs, count: int) -> Logprobs:
@@ -216,8 +204,8 @@ def _raw_logits(completion: Completion, score: Score) -> tuple[Intervals, Floats
     doubt = np.maximum(DOUBT * noise, ARITHMETIC_DOUBT)[:, None]
     if not (2 * doubt[:, 0] < np.ptp(exact, axis=1)).any():
         raise SuiteError(
-            f"The host reference is too noisy in this dtype to rule out any token.\n"
-            f"Its 16-bit logits lie {noise.min():.3g} or more from its fp32 ones over {completion}."
+            "The host reference is too noisy in this dtype to rule out any token.",
+            f"Its 16-bit logits lie {noise.min():.3g} or more from its fp32 ones over {completion}.",
         )
     logits = Intervals(exact - doubt, exact.copy(), exact + doubt)
     if completion.logprobs and request.logprobs and not request.logprob_token_ids:

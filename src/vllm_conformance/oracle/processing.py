@@ -25,6 +25,12 @@ class Mistake(Enum):
     PADS_WITH_LAST = "padding histories with the last token id"
 
 
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    logprobs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return logprobs
+
+
 def process(
     logits: Floats,
     request: Request,

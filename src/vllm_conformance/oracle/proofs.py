@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Recompiled
 from vllm_conformance.core.facts import Compiled, ServedLayer
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
@@ -102,6 +103,7 @@ def assert_nothing_compiled(
         headline,
         "The engine is wrong; the limit is none.",
         *(f"{line} ({times} times)" if times > 1 else line for line, times in lines[:8]),
+        kind=Recompiled,
     )
     blind = blind_probes()
     evidence.witness(f"each probe sees a compilation forced on it; these did not: {', '.join(blind)}", not blind)

@@ -11,17 +11,18 @@ from typing import Any, Literal
 import numpy as np
 
 from vllm_conformance.core.digests import json_digest
-from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Adapter, Completion, Floats, Request, Run
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.models.vocabulary import Vocabulary
-from vllm_conformance.oracle.assertions import require
-from vllm_conformance.oracle.audit import Audited, audit_one, log_softmax, scored_ids
+from vllm_conformance.oracle.assertions import malformed
+from vllm_conformance.oracle.audit import Audited, audit_one, scored_ids
 from vllm_conformance.oracle.drafts import leads_of
 from vllm_conformance.oracle.grammar import Masks, allowed
-from vllm_conformance.oracle.processing import Mistake
+from vllm_conformance.oracle.logprobs_modes import RAW
+from vllm_conformance.oracle.processing import Mistake, log_softmax
 from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.oracle.vectors import Judged
 from vllm_conformance.reference.client import ReferenceClient
@@ -65,6 +66,7 @@ class Reference:
     _engine_length: Callable[[], int]
     # Names an argument of the engine's that changes the arithmetic in a way that the reference cannot repeat.
     _unfollowed: Callable[[Checkpoint], str | None] = lambda checkpoint: None
+    logprobs_mode: str = RAW
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -77,15 +79,15 @@ class Reference:
     def tokenize(self, prompt: str | list[dict[str, str]]) -> tuple[int, ...]:
         """A text, or a conversation through the chat template."""
         if not (isinstance(prompt, str) or self.vocabulary.has_chat_template):
-            raise Unsupported("The model has no chat template.")
+            raise ruled_out(Reason.MODEL, "a chat template")
         return self._client.ask(self._model, Tokenize(prompt))
 
     def audit(self, run: Run, mistakes: Collection[Mistake] = (), fp8_kv_cache: bool = False) -> list[Audited]:
         """Score the engine's own tokens. Short, empty or non-finite output fails here."""
         checkpoint, conditions = self.checkpoint, self._conditions(fp8_kv_cache)
         for completion in run.completions:
-            fault = malformation(completion, checkpoint.vocabulary, checkpoint.eos)
-            require(not fault, "The engine's output is malformed.", f"The engine is wrong: {completion} {fault}.")
+            if fault := malformation(completion, checkpoint.vocabulary, checkpoint.eos, self.logprobs_mode):
+                raise malformed(f"{completion} {fault}", [completion])
 
         def masks(completion: Completion) -> Masks | None:
             return (
@@ -96,12 +98,19 @@ class Reference:
             scores = self._scores([_passage(completion) for completion in run.completions], conditions)
             pairs = zip(run.completions, scores, strict=True)
             entries = (
-                audit_one(completion, score, checkpoint.eos, mistakes, masks(completion)) for completion, score in pairs
+                audit_one(completion, score, checkpoint.eos, mistakes, masks(completion), self.logprobs_mode)
+                for completion, score in pairs
             )
             # The engine's output is not kept: it is in the key, so it must come again bit for bit.
             return [{name: part for name, part in vars(entry).items() if name != "completion"} for entry in entries]
 
-        inputs = ("audit", run.completions, sorted(mistake.name for mistake in mistakes), conditions)
+        inputs = (
+            "audit",
+            run.completions,
+            sorted(mistake.name for mistake in mistakes),
+            conditions,
+            self.logprobs_mode,
+        )
         judged = zip(run.completions, self._cached(inputs, judge), strict=True)
         return [Audited(completion, **parts) for completion, parts in judged]
 
@@ -147,7 +156,7 @@ class Reference:
 
     def _conditions(self, fp8_kv_cache: bool = False) -> Conditions:
         if argument := self._unfollowed(self.checkpoint):
-            raise Unsupported(f"The host reference cannot follow the engine argument {argument}.")
+            raise ruled_out(Reason.ARGUMENTS, f"a judgement of numbers, as the reference cannot follow {argument}")
         switch = self.checkpoint.rope_switch
         rounding = RoundKeysAndValues("e4m3") if fp8_kv_cache else self._rounding
         return Conditions(self._dtype, rounding, long_rope=switch is not None and self._engine_length() > switch)

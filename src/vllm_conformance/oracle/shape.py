@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_conformance.core.traffic import MASKED, REFUSED, Completion, Logprobs
+from vllm_conformance.oracle.logprobs_modes import RAW, may_mask
 
 
-def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) -> str | None:
+def malformation(completion: Completion, vocabulary: int, eos: Sequence[int], logprobs_mode: str = RAW) -> str | None:
     request, tokens = completion.request, completion.tokens
     if not tokens:
         return "was refused" if completion.finish_reason == REFUSED else "has no tokens"
@@ -26,7 +27,7 @@ def malformation(completion: Completion, vocabulary: int, eos: Sequence[int]) ->
 
     count = len(request.logprob_token_ids) or request.logprobs
     logprobs = completion.logprobs
-    if request.structured_outputs and logprobs:  # Any but the token that was chosen may be masked.
+    if may_mask(request, logprobs_mode) and logprobs:  # Any but the token that was chosen may be masked.
         masked = np.isneginf(logprobs.values) & (np.arange(logprobs.ids.shape[1]) > 0)
         logprobs = Logprobs(logprobs.ids, np.where(masked, MASKED, logprobs.values))
     fault = _logprobs_fault("output", logprobs, len(tokens), count, vocabulary)

@@ -10,7 +10,14 @@ from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.pooling import Pooled
 from vllm_conformance.core.traffic import Floats
-from vllm_conformance.oracle.assertions import AVERAGE_LIMIT, POSITION_LIMIT, REQUEST_LIMIT, REQUEST_VALUES, require
+from vllm_conformance.oracle.assertions import (
+    AVERAGE_LIMIT,
+    POSITION_LIMIT,
+    REQUEST_LIMIT,
+    REQUEST_VALUES,
+    malformed,
+    require,
+)
 from vllm_conformance.oracle.audit import SWAP_LEEWAY, rms
 from vllm_conformance.reference.protocol import Score
 
@@ -22,11 +29,11 @@ FEWEST_VALUES = 40
 def assert_vectors_match(judged: Judged) -> None:
     for result, score in judged:
         if not (np.isfinite(score.exact).all() and np.isfinite(score.rounded).all()):
-            raise SuiteError(f"The host reference is not finite, so it cannot judge the engine.\nSee {result}.")
+            raise SuiteError("The host reference is not finite, so it cannot judge the engine.", f"See {result}.")
         shape = result.values.shape
         fault = f"has the shape {shape}, not {score.exact.shape}" if shape != score.exact.shape else "is not finite"
-        whole = shape == score.exact.shape and np.isfinite(result.values).all()
-        require(whole, "The engine's output is malformed.", f"The engine is wrong: the result of {result} {fault}.")
+        if shape != score.exact.shape or not np.isfinite(result.values).all():
+            raise malformed(f"the result of {result} {fault}")
     evidence.witness("vectors came back", judged)
     # An activation changes the scale, and the noise with it.
     for activated in {result.request.activated for result, _ in judged}:
@@ -48,6 +55,7 @@ def _excess(judged: Judged) -> list[str]:
     worst = int((errors / limits).argmax())
     evidence.plot("request", "RMS error", errors.tolist(), float(limits[worst]))
     evidence.measure("RMS error", float(rms(errors)))
+    evidence.measure("RMS limit", AVERAGE_LIMIT * typical)
     lines = []
     for name, where, error, limit in (
         ("average", f"{len(judged)} requests", float(rms(errors)), AVERAGE_LIMIT * typical),

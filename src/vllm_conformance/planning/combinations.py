@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from vllm_conformance.core.documents import tomllib
-from vllm_conformance.core.meetings import FEATURES
+from vllm_conformance.core.meetings import FEATURES, TRAFFIC_OF
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.core.subsets import apart
 from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning import deployments
 from vllm_conformance.planning.features import Feature, Setup
@@ -22,6 +24,8 @@ SPECULATION = frozenset({"draft", "eagle", "ngram"})
 EXCLUSIVE = (SPECULATION, frozenset({"tp2", "pp2"}))
 # The first acts only with the second.
 DEPENDS_ON = {"ep": "tp2"}
+# Features and kinds of traffic that may not all be served together.
+Clash = frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,19 @@ def array(file: Path = FILE) -> Array:
 
 def features_of(variant: str) -> list[Feature]:
     return [feature for name, feature in COMBINED.items() if name in variant.split(".")]
+
+
+def engines_apart(names: Sequence[str], clashes: Collection[Clash]) -> list[tuple[str, ...]]:
+    """A few engines in which every pair of these features meets that can.
+
+    A feature that clashes only through its traffic stays in an engine, and is sent none.
+    """
+    own = {name: TRAFFIC_OF[name] for name in names if name in TRAFFIC_OF}
+    # Traffic brings its feature along, so it clashes with whatever that does.
+    through_traffic = [{own.get(part, part) for part in clash} for clash in clashes]
+    subsets = apart([*names, *own.values()], [*clashes, *through_traffic])
+    engines = (tuple(name for name in names if {name, DEPENDS_ON.get(name, name)} <= {*each}) for each in subsets)
+    return list(dict.fromkeys(filter(None, engines)))
 
 
 def setups() -> dict[str, Setup]:

@@ -58,7 +58,7 @@ class Feature:
         require_known("capability", self.needs, CAPABILITIES)
 
     def ignored(self, *details: str) -> Nonconformance:
-        return Nonconformance("\n".join([ignored_option(self.name), *details]))
+        return Nonconformance(ignored_option(self.name), *details)
 
 
 @dataclass(frozen=True)

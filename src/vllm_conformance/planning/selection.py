@@ -13,12 +13,12 @@ from vllm_conformance.backends import known_backends
 from vllm_conformance.backends.declaration import DTYPES
 from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.engine.environment import shown
+from vllm_conformance.core.secrets import remember_secrets, shown
 from vllm_conformance.engine.http.address import server_url
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements, families
-from vllm_conformance.planning.engine_arguments import read_engine_arguments
+from vllm_conformance.planning.engine_arguments import Entry, as_table, name_of, read_entries
 from vllm_conformance.planning.hindsight import Hindsight
 
 DTYPE_ALIASES = {
@@ -47,6 +47,7 @@ class Selection:
     # The user's engine arguments, and the options that gave them.
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
     argument_options: tuple[str, ...] = ()
+    argument_entries: tuple[Entry, ...] = field(default=(), hash=False)
     endpoint: str | None = None
     # In minutes.
     time_budget: float | None = None
@@ -71,7 +72,8 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
     modes = dict.fromkeys(mode.name for backend in among for mode in backend.all_modes)
     dtypes = [dtype for dtype in DTYPES if any(dtype in backend.dtypes for backend in among)]
     file, assignments = options.get("engine-config"), options.get("engine-arg", ())
-    arguments = read_engine_arguments(file, assignments)
+    entries = read_entries(file, assignments)
+    remember_secrets(arguments := as_table(entries))
     if options["seed"] < 0:
         raise UsageError("the seed must be 0 or more")
     if (budget := options.get("time-budget")) is not None and not 0 < budget < math.inf:
@@ -89,6 +91,7 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
         extras=tuple(f"scheduling.{name}" for name in extras),
         arguments=arguments,
         argument_options=(*([f"--engine-config={file}"] if file else []), *map(_repeated, assignments)),
+        argument_entries=tuple(entry for entry in entries if name_of(entry[0]) != "dtype"),
         time_budget=budget,
     )
     return selection if endpoint is None else _of_endpoint(selection, endpoint)
@@ -108,7 +111,7 @@ def _dtypes(given: Iterable[str], argument: str, valid: Collection[str]) -> tupl
 
 def _repeated(assignment: str) -> str:
     """As it was typed, unless it holds a secret."""
-    given = read_engine_arguments(None, [assignment])
+    given = as_table(read_entries(None, [assignment]))
     safe = shown("", given)
     return "--engine-arg=" + (
         assignment if safe == given else "".join(f"{name}={json.dumps(safe[name])}" for name in safe)

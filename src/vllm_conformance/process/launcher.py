@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork, LauncherQuestion
+from vllm_conformance.process.segments import Segments
 from vllm_conformance.process.service import Service
 
 SET_PARENT_DEATH_SIGNAL = 1
@@ -41,7 +42,7 @@ class LauncherService(Service):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._children: set[int] = set()
+        self._children: dict[int, Segments] = {}
         self._started_with = dict(os.environ)
 
     def answer(self, question: LauncherQuestion) -> object:
@@ -52,6 +53,7 @@ class LauncherService(Service):
             case Execute(command, environment, log):
                 return self.execute(command, environment, log)
             case ExitStatus(pid):
+                self._children[pid].note(pid)
                 return self.exit_status(pid)
             case End(pid, grace):
                 self.end(pid, grace)
@@ -61,18 +63,19 @@ class LauncherService(Service):
         with socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
             _, [descriptor], _, _ = socket.recv_fds(channel, 1, 1)
         sys.stdout.flush()
-        pid = os.fork()
+        segments, pid = Segments(), os.fork()
         if not pid:
             self._become(service, environment, log, descriptor)
         os.close(descriptor)
-        self._children.add(pid)
+        self._children[pid] = segments
         return pid
 
     def execute(self, command: list[bytes], environment: dict[bytes, bytes], log: bytes) -> int:
         output = [(os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
+        segments = Segments()
         # A group of its own, as conda's Python cannot spawn into a new session.
         pid = os.posix_spawn(command[0], command, environment, file_actions=output, setpgroup=0)
-        self._children.add(pid)
+        self._children[pid] = segments
         return pid
 
     def _become(self, service: str, environment: dict[str, str], log: str, descriptor: int) -> NoReturn:
@@ -107,15 +110,17 @@ class LauncherService(Service):
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
     def end(self, pid: int, grace: float) -> None:
-        deadline = time.monotonic() + grace
+        deadline, segments = time.monotonic() + grace, self._children[pid]
+        segments.note(pid)
         # Anything from pytest at this point means that it has hung up, and waits no longer.
         while self.exit_status(pid) is None and time.monotonic() < deadline and not self.connection.poll():
             time.sleep(0.01)
         os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
-        self._children.remove(pid)
+        del self._children[pid]
         os.waitpid(pid, 0)
+        segments.remove(pid)
 
     def close(self) -> None:
         for pid in list(self._children):

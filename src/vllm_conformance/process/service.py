@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar
 
 from vllm_conformance.core.errors import SuiteError
+from vllm_conformance.core.places import Thrown
 from vllm_conformance.process.wire import RAISABLE, Beat, Done, Raised, decode, encode
 
 # Each beat wakes the pytest process, which would cost a tiny model a twentieth of its step.
@@ -34,7 +35,7 @@ class Service:
         """Called when the pytest process has hung up."""
 
     def blame(self, error: Exception) -> Exception:
-        return SuiteError(f"The suite failed in a child process: {type(error).__name__}\n{describe(error)}")
+        return own_fault("The suite failed in a child process", error)
 
     def serve(self) -> None:
         try:
@@ -55,7 +56,6 @@ class Service:
             return Raised.of(self.blame(error))
 
 
-def describe(error: BaseException) -> str:
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    text = f"{type(error).__name__}: {str(error)[:2000]}\nRaised at {origin.filename}:{origin.lineno} in {origin.name}."
-    return text.encode(errors="backslashreplace").decode()
+def own_fault(what: str, error: Exception) -> SuiteError:
+    thrown = Thrown.of(error)
+    return SuiteError(f"{what}: {thrown.kind}", str(thrown), thrown=(thrown,))

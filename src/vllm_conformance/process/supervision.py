@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -20,10 +20,11 @@ import psutil
 from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.paths import PACKAGE
 from vllm_conformance.core.places import dumped_stack
+from vllm_conformance.core.secrets import without_secrets
+from vllm_conformance.process.progress import Waiting, patiently
 from vllm_conformance.process.protocol import End, Execute, ExitStatus, Fork
 from vllm_conformance.process.wire import Beat, Done, Question, Raised, Value, decode, encode
 
-Waiting = Callable[[], None]
 POLL_SECONDS = 0.5
 # Time for an engine to release its device before its process group is killed.
 GRACE_SECONDS = 15.0
@@ -50,7 +51,7 @@ class Peer:
         raise NotImplementedError
 
     def ask(
-        self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None, to_build: float = 0
+        self, question: Question[Value], deadline: float, waiting: Waiting = patiently, to_build: float = 0
     ) -> Value:
         self.send(question)
         return self.receive(question, deadline, waiting, to_build)
@@ -62,7 +63,7 @@ class Peer:
             raise self._death() from None
 
     def receive(
-        self, question: Question[Value], deadline: float, waiting: Waiting = lambda: None, to_build: float = 0
+        self, question: Question[Value], deadline: float, waiting: Waiting = patiently, to_build: float = 0
     ) -> Value:
         """Wait for the answer. The deadline is for silence: each heartbeat starts it again.
 
@@ -70,7 +71,7 @@ class Peer:
         """
         heard = beaten = time.monotonic()
         while True:
-            waiting()
+            is_overdue = waiting(time.monotonic() - heard)
             if self.connection.poll(POLL_SECONDS):
                 try:
                     reply = decode(self.connection.recv_bytes(), Done | Raised | Beat)
@@ -83,13 +84,16 @@ class Peer:
             elif self.exit_status() is not None and not self.connection.poll():
                 # Its own children may hold the connection open.
                 raise self._death()
-            elif time.monotonic() - heard > deadline:
-                if time.monotonic() - beaten < to_build and _runs_a_compiler(self.pid):
+            elif is_overdue or time.monotonic() - heard > deadline:
+                is_building = time.monotonic() - beaten < to_build and _runs_a_compiler(self.pid)
+                # A boot has no heartbeat, and only its work shows that it goes on.
+                if is_building or (is_overdue and not to_build and is_at_work(self.pid)):
                     heard = time.monotonic()
                     continue
+                silence = time.monotonic() - beaten if is_overdue else heard - beaten + deadline
                 os.kill(self.pid, signal.SIGUSR1)  # It writes its stacks to the log.
                 time.sleep(POLL_SECONDS)
-                raise Timeout(f"The engine hung.\nIt was silent for {heard - beaten + deadline:.4g} s.")
+                raise Timeout("The engine hung.", f"It was silent for {silence:.4g} s.")
 
     def _death(self) -> Crash:
         time.sleep(POLL_SECONDS)
@@ -98,7 +102,7 @@ class Peer:
         if status is not None and status < 0:
             how = signal.strsignal(-status) or f"signal {-status}"
         hint = " Linux sends that signal when the host runs out of memory." if status == -signal.SIGKILL else ""
-        return Crash(f"The engine's process died.\nCause: {how}.{hint}")
+        return Crash("The engine's process died.", f"Cause: {how}.{hint}")
 
 
 def _runs_a_compiler(pid: int) -> bool:
@@ -108,6 +112,18 @@ def _runs_a_compiler(pid: int) -> bool:
     return False
 
 
+def is_at_work(pid: int) -> bool:
+    def processor_seconds() -> float:
+        parent = psutil.Process(pid)
+        return float(sum(sum(each.cpu_times()[:4]) for each in (parent, *parent.children(recursive=True))))
+
+    with contextlib.suppress(psutil.Error):
+        before = processor_seconds()
+        time.sleep(4 * POLL_SECONDS)
+        return processor_seconds() - before > 0.05
+    return True
+
+
 def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:
     """The last lines that match, or the last of all if none does. Of a dumped stack, the innermost calls."""
     text = log.read_text(encoding="utf-8", errors="replace")
@@ -115,7 +131,7 @@ def log_tail(log: Path, lines: int = 12, matching: str = "") -> str:
     chosen = ([line for line in written if re.search(matching, line)] or written)[-lines:]
     if dump := dumped_stack(text):
         chosen = [line for line in dump if "<frozen " not in line][:lines]
-    return "\n".join(f"  | {line[:300]}" for line in chosen)
+    return "\n".join(f"  | {without_secrets(line)[:300]}" for line in chosen)
 
 
 def _encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -169,7 +185,7 @@ class Launcher(Peer):
         try:
             return self.ask(question, GRACE_SECONDS * 4)
         except (Crash, Timeout) as failure:
-            raise SuiteError(f"The suite's launcher process was lost.\n{log_tail(self.log)}") from failure
+            raise SuiteError("The suite's launcher process was lost.", log_tail(self.log)) from failure
 
     def close(self) -> None:
         self.connection.close()
@@ -205,6 +221,6 @@ class Executable:
         return self.launcher.manage(ExitStatus(self.pid))
 
     def end(self) -> None:
-        """It is always asked first, as a server that is killed leaves its shared memory behind."""
+        """It is always asked first, as a server's workers hold devices."""
         os.kill(self.pid, signal.SIGTERM)
         self.launcher.manage(End(self.pid, GRACE_SECONDS))

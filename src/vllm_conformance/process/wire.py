@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, get_args
 import msgspec
 
 from vllm_conformance.core import errors
+from vllm_conformance.core.places import Thrown
 
 Value = TypeVar("Value")
 RAISABLE: Mapping[str, type[Exception]] = {
@@ -37,15 +38,21 @@ class Done(msgspec.Struct, tag=True):
 
 class Raised(msgspec.Struct, tag=True):
     kind: str
-    message: str
+    lines: list[str]
+    thrown: tuple[Thrown, ...] = ()
 
     @classmethod
     def of(cls, error: Exception) -> Raised:
         kind = next(name for name, raisable in RAISABLE.items() if isinstance(error, raisable))
-        return cls(kind, str(error).encode(errors="backslashreplace").decode())
+        ended = error if isinstance(error, errors.Outcome) else errors.SuiteError(str(error))
+        lines = [line.encode(errors="backslashreplace").decode() for line in (ended.record.clause, *ended.details)]
+        return cls(kind, lines, ended.thrown)
 
     def opened(self, value_type: Any) -> Any:
-        raise RAISABLE[self.kind](self.message)
+        error = RAISABLE[self.kind](*self.lines)
+        if isinstance(error, errors.Outcome) and self.thrown:
+            raise error.amended(thrown=self.thrown, place=self.thrown[0].origin.place)
+        raise error
 
 
 class Beat(msgspec.Struct, tag=True):

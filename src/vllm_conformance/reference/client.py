@@ -69,8 +69,9 @@ class ReferenceClient:
                 return child.receive(question, DEADLINE_SECONDS, waiting)
         except (EngineFailure, SuiteError) as failure:
             self.close()
-            detail = str(failure).partition("\n")[2]
-            raise SuiteError(f"The host reference failed.\n{detail}\n{log_tail(child.log)}") from None
+            raise SuiteError(
+                "The host reference failed.", *failure.details, log_tail(child.log), thrown=failure.thrown
+            ) from None
 
     def release(self) -> Child | None:
         """Give up the process if it is idle, so that another run can use its imports; else end it."""

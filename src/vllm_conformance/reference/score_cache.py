@@ -7,6 +7,7 @@ import hashlib
 import os
 import pickle
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,11 @@ Scored = TypeVar("Scored")
 MOST_BYTES = 2**30
 # Rows of logits over a real vocabulary would push everything else out.
 MOST_ENTRY_BYTES = 2**22
+
+
+def _checked(entry: bytes) -> bytes:
+    """A damaged entry may still unpickle, and would then give a wrong verdict."""
+    return entry + zlib.crc32(entry).to_bytes(4, "big")
 
 
 class ScoreCache:
@@ -36,13 +42,15 @@ class ScoreCache:
             return score()
         file = self._folder / hashlib.sha256(pickle.dumps((self._oracle, inputs))).hexdigest()
         with contextlib.suppress(Exception):
-            kept: Scored = pickle.loads(file.read_bytes())
-            os.utime(file)
-            return kept
+            stored = file.read_bytes()
+            if stored == _checked(stored[:-4]):
+                kept: Scored = pickle.loads(stored[:-4])
+                os.utime(file)
+                return kept
         scored = score()
         if len(entry := pickle.dumps(scored)) <= MOST_ENTRY_BYTES:
             with contextlib.suppress(OSError):
-                self._write(file, entry)
+                self._write(file, _checked(entry))
         return scored
 
     def _write(self, file: Path, entry: bytes) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
+import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -13,7 +14,7 @@ from typing import Any
 import filelock
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.secrets import secrets_of_this_process, without_secrets
+from vllm_conformance.core.secrets import without_secrets
 from vllm_conformance.core.version import version as suite_version
 from vllm_conformance.results.files import (
     EXPLAINED,
@@ -31,6 +32,20 @@ from vllm_conformance.results.records import FAILURES, FORMAT, Record, to_json
 _LOCK = ".lock"
 # Names the logs that the report wrote, so that overwriting spares anyone else's files in logs/.
 _LOG_INDEX = f"{LOGS}/index.txt"
+# The fields that may quote an engine, a server or a user's file. Any other has had its secrets withheld by name.
+_FREE_TEXT = (
+    "message",
+    "clause",
+    "culprits",
+    "notes",
+    "problem",
+    "reason",
+    "link",
+    "fixed",
+    "entry",
+    "failure",
+    "left",
+)
 
 
 def check_vacant(directory: Path | str) -> None:
@@ -52,7 +67,6 @@ class Ledger:
         self.directory = directory
         self._lock = lock
         self._logs = _indexed_logs(directory)
-        self._secrets = secrets_of_this_process()
         self._results = (directory / RESULTS).open("a", encoding="utf-8")
 
     @classmethod
@@ -82,7 +96,7 @@ class Ledger:
             return cls(directory, lock)
 
     def write(self, record: Mapping[str, Any]) -> None:
-        self._results.write(f"{without_secrets(to_json(dict(record)), self._secrets)}\n")
+        self._results.write(f"{to_json(_scrubbed(record))}\n")
         self._results.flush()
 
     def append_log(self, relative_path: Path | str, text: str) -> str:
@@ -96,7 +110,7 @@ class Ledger:
         if name not in self._logs:
             self._logs.add(name)
             _append(self.directory / _LOG_INDEX, f"{name}\n")
-        _append(self.directory / name, without_secrets(text, self._secrets))
+        _append(self.directory / name, without_secrets(text))
         return name
 
     def close(self, interrupted: bool = False, seconds: Mapping[str, float] | None = None) -> None:
@@ -121,14 +135,18 @@ def supersede(directory: Path) -> None:
             lock.release()
 
 
-def add_explanation(directory: Path, explanation: Record) -> None:
+def add_explanation(directory: Path, explanation: Record, tensors: Path) -> None:
     """It replaces an earlier one of the same case, and goes before the end, which must stay the last line."""
     with _locking(directory) as lock:
         report = read_report(directory)
+        if explanation["tensors"]:
+            kept = directory / explanation["tensors"]
+            kept.parent.mkdir(exist_ok=True)
+            Path(shutil.copyfile(tensors, kept.with_suffix(".new"))).replace(kept)
         records = [
             each for each in report.records if (each["type"], each.get("case")) != ("explanation", explanation["case"])
         ]
-        records.insert(len(records) - report.ended, json.loads(without_secrets(to_json(explanation))))
+        records.insert(len(records) - report.ended, _scrubbed(explanation))
         records += [{"type": "superseded", "at": report.superseded}] if report.superseded else []
         replace_file(directory / RESULTS, "".join(f"{to_json(record)}\n" for record in records))
         lock.release()
@@ -149,6 +167,15 @@ def _locking(directory: Path) -> Iterator[filelock.BaseFileLock]:
         except BaseException:
             lock.release()
             raise
+
+
+def _scrubbed(record: Mapping[str, Any]) -> Record:
+    def scrubbed(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return list(map(scrubbed, value))
+        return without_secrets(value) if isinstance(value, str) else value
+
+    return {name: scrubbed(value) if name in _FREE_TEXT else value for name, value in record.items()}
 
 
 def _records_to_keep(report: Report) -> list[Record]:
@@ -183,7 +210,7 @@ def _append(path: Path, text: str) -> None:
 
 
 def _opening() -> Record:
-    return {"type": "run", "format": FORMAT, "suite": suite_version(), "started": _now()}
+    return {"type": "run", "format": FORMAT, "suite": suite_version(), "started": _now(), "id": uuid.uuid4().hex}
 
 
 def _now() -> str:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.outcome_record import headline_of
 from vllm_conformance.results.files import RESULTS, refusing_os_errors
+from vllm_conformance.results.older import with_outcome
 from vllm_conformance.results.records import FORMAT, READABLE_FORMATS, Record, check_shape, standing
-from vllm_conformance.results.text import first_line
 
 MAX_REPORT_BYTES = 1 << 30
 BRIEF_FROM_BYTES = 16 << 20
@@ -58,6 +60,13 @@ class Report:
         return self.ended and bool(self.records[-1].get("interrupted"))
 
     @property
+    def fingerprint(self) -> str:
+        """A copy has the same, and no other run does."""
+        return json_digest(
+            [self.records[:1], [[case["id"], case["status"], case.get("seconds")] for case in self.cases]]
+        )
+
+    @property
     def stand_ins(self) -> list[str]:
         """What took a device's place, if the run was a rehearsal."""
         return list(dict.fromkeys(filter(None, (each.get("rehearsal") for each in self.environments))))
@@ -79,6 +88,8 @@ class Report:
         if record["type"] == "superseded":
             self.superseded = str(record.get("at"))
             return
+        if record["type"] in ("case", "earlier") and "clause" not in record:
+            record = with_outcome(record)
         if record["type"] == "case":
             record = self._as_kept(record)
         self.records.append(record)
@@ -102,10 +113,15 @@ class Report:
     def _as_kept(self, case: Record) -> Record:
         earlier = self.earlier.get(case["id"])
         if earlier and standing(earlier) == "unexpected" and standing(case) != "unexpected":
-            was = f"{earlier['status']}: {first_line(earlier['message'])}"
-            return case | {"problem": f"flaky: before the run was resumed, it ended in {was}"}
-        if self.is_brief and standing(case) in ("pass", "unsupported") and not case.get("meetings"):
-            texts = {name: sys.intern(case[name]) for name in ("type", "family", "status", "message")}
+            was = f"{earlier['status']}: {headline_of(earlier)}"
+            return case | {"flaky": True, "problem": f"flaky: before the run was resumed, it ended in {was}"}
+        if (
+            self.is_brief
+            and standing(case) in ("pass", "unsupported")
+            and not (case.get("meetings") or case.get("culprits"))
+        ):
+            names = ("type", "family", "status", "message", "clause", "why")
+            texts = {name: sys.intern(case[name]) for name in names if name in case}
             return {"id": case["id"], "known": case["known"], "seconds": case.get("seconds"), **texts}
         return case
 

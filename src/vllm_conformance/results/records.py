@@ -35,6 +35,9 @@ class PlanLine(msgspec.Struct):
     selection: Record | None = None
     revision: Annotated[int, msgspec.Meta(ge=1)] | None = None
     notes: list[str] | None = None
+    # By backend: how many cases the profile has, and those of the plan that it does not have.
+    profile_sizes: dict[str, int] | None = None
+    beyond_profile: list[str] = []
 
     def __post_init__(self) -> None:
         if self.shard and not 1 <= self.shard[0] <= self.shard[1]:
@@ -66,7 +69,7 @@ class EnvironmentLine(msgspec.Struct):
 
 
 class Meeting(msgspec.Struct):
-    outcome: Literal["right", "wrong", "refused"]
+    outcome: Literal["right", "wrong", "refused", "apart"]
     of: list[str]
 
 
@@ -84,7 +87,16 @@ class CaseLine(msgspec.Struct):
     link: str | None = None
     problem: str | None = None
     fixed: str | None = None
-    culprits: list[str] | None = None
+    clause: str = ""
+    culprits: list[str] = []
+    error: float | None = None
+    limit: float | None = None
+    gap: float | None = None
+    place: str = ""
+    features: list[str] = []
+    wrong_requests: list[list[str]] = []
+    trigger: list[str] | None = None
+    why: str = ""
     reproduce: str | None = None
     log: str | None = None
     seconds: float | None = None
@@ -163,14 +175,6 @@ def standing(case: Record) -> Standing:
     if status == "pass":
         return "unexpected" if case["known"] else "pass"
     return "known" if case["known"] else "unexpected"
-
-
-def error_size(case: Record) -> float | None:
-    """The RMS error of logprobs or vectors, or else the largest error over its limit. Infinite if it is not finite."""
-    measured = case.get("measurements") or {}
-    names = ["RMS error"] if "RMS error" in measured else [name for name in measured if name.endswith("error / limit")]
-    sizes = (measured[name] if isinstance(measured[name], int | float) else math.inf for name in names)
-    return max(sizes, default=None)
 
 
 def check_shape(record: object) -> None:

@@ -19,10 +19,6 @@ def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))
 
 
-def first_line(text: str) -> str:
-    return next(iter(text.strip().splitlines()), "").strip()
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -21,6 +21,7 @@ from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.facts import GivenArguments
 from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
 from vllm_conformance.core.paths import FIXTURES
+from vllm_conformance.core.secrets import remember_secrets
 from vllm_conformance.core.tables import without
 from vllm_conformance.engine.devices import MOST_SHARERS
 from vllm_conformance.engine.environment import reportable, switches_in
@@ -32,6 +33,7 @@ from vllm_conformance.models.catalogue import is_built_in
 from vllm_conformance.models.content import content_of
 from vllm_conformance.planning.deployments import connector_in
 from vllm_conformance.planning.discovery import families
+from vllm_conformance.planning.engine_arguments import name_of
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.planning.selection import select
 from vllm_conformance.results.hindsight import with_hindsight
@@ -80,7 +82,12 @@ class Context:
     @cached_property
     def given(self) -> GivenArguments:
         """Raises UsageError for an argument that vLLM would refuse, and for an endpoint that cannot be judged."""
-        return self.lab.sort_arguments(without(self.selection.arguments, self.set_aside))
+        entries = self.selection.argument_entries
+        given = self.lab.sort_arguments([entry for entry in entries if name_of(entry[0]) not in self.set_aside])
+        # vLLM also takes the start of a name for the whole.
+        remember_secrets(both := given.engine | given.server)
+        self.set_aside |= set_aside(both)
+        return GivenArguments(without(given.engine, self.set_aside), without(given.server, self.set_aside))
 
     def environment_record(self, backend: Backend | None) -> Record:
         lab, selection = self.lab, self.selection

@@ -9,17 +9,20 @@ from functools import partial
 
 import pytest
 
-from vllm_conformance.core.errors import COULD_NOT_ASK, UsageError, one_line
+from vllm_conformance.core.errors import COULD_NOT_ASK, EngineFailure, Outcome, UsageError, one_line
+from vllm_conformance.core.places import Thrown
 
 _FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded")
 _NO_MEMORY = re.compile(r"\bMemoryError\b|Cannot allocate memory|can't allocate memory")
 
 
-def shortage_in(status: str, message: str) -> str | None:
+def shortage_in(error: BaseException | None) -> str | None:
     """An engine that lacks memory may have asked for too much, so that counts against the host only in an `error`."""
-    if _FULL_DISK.search(message):
+    thrown = error.thrown if isinstance(error, Outcome) else [Thrown.of(error)] if error else []
+    words = " ".join(f"{each.kind} {each.words}" for each in thrown)
+    if _FULL_DISK.search(words):
         return "the disk is full"
-    return "the host is out of memory" if status == "error" and _NO_MEMORY.search(message) else None
+    return "the host is out of memory" if not isinstance(error, EngineFailure) and _NO_MEMORY.search(words) else None
 
 
 class Endings:

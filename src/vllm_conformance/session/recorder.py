@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from datetime import datetime
@@ -13,14 +13,15 @@ import pytest
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.core.errors import COULD_NOT_ASK, Outcome, UsageError, one_line
-from vllm_conformance.core.paths import cache_root
+from vllm_conformance.core.paths import REPORTS
+from vllm_conformance.core.secrets import without_secrets
 from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS
-from vllm_conformance.planning.plan import idle_selectors
+from vllm_conformance.planning.plan import idle_selectors, whole_profile
 from vllm_conformance.planning.revisions import current_revision
 from vllm_conformance.results.identity import differences, disagreements
 from vllm_conformance.results.ledger import Ledger, check_vacant
-from vllm_conformance.results.reader import Report, finished_cases, read_report
+from vllm_conformance.results.reader import Report, backend_of, finished_cases, read_report
 from vllm_conformance.results.records import FORMAT, Record
 from vllm_conformance.session import distribution, summary
 from vllm_conformance.session.context import Context
@@ -39,7 +40,7 @@ class Recorder:
             raise UsageError("resuming needs the report's folder, and excludes overwriting it")
         if options["resume"] and context.selection.time_budget:
             raise UsageError("a run with a time budget cannot be resumed; give its report as --baseline instead")
-        default = cache_root() / "reports" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{os.getpid()}"
+        default = Path(REPORTS, f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
         self._directory = Path(options["report"] or default).absolute()
         self._earlier = read_report(self._directory) if options["resume"] else None
         if self._earlier:
@@ -65,7 +66,7 @@ class Recorder:
         try:
             to_server = context.given.server if context.selection.arguments or context.selection.endpoint else {}
         except (UsageError, Outcome) as error:
-            raise pytest.UsageError(str(error)) from None
+            raise pytest.UsageError(without_secrets(str(error))) from None
         self._notes = [f"The engine argument {name} was not used: {why}." for name, why in context.set_aside.items()]
         self._notes += [f"The argument {name} went to the server alone." for name in to_server]
         unused = context.selection.arguments.keys() & NOT_FOR_TINY_MODELS
@@ -84,16 +85,21 @@ class Recorder:
         config, selection = self._context.config, self._context.selection
         config.pluginmanager.get_plugin("terminalreporter").showfspath = False  # type: ignore[union-attr]
         cases = [str(case_id) for case_id in map(distribution.case_id_in, node_ids) if case_id]
+        whole = {name: set(whole_profile(name, selection.profile)) for name in dict.fromkeys(map(backend_of, cases))}
         plan: Record = {
             "type": "plan",
             "cases": cases,
             "revision": current_revision(),
+            "profile_sizes": {backend: len(ids) for backend, ids in whole.items()},
+            "beyond_profile": [case_id for case_id in cases if case_id not in whole[backend_of(case_id)]],
             "shard": list(selection.shard) if selection.shard else None,
             "selection": selection.record() | {"filter": config.option.keyword},
         } | ({"notes": self._notes} if self._notes else {})
         self._plan, earlier = plan, self._earlier
         if not (earlier and earlier.of_type("plan")):
             self._open().write(plan)
+            if not self._context.options["report"]:
+                self._context.notices.say(f"the report goes to {self._directory}")
             return
         self._require_same_evidence(earlier)
         if changes := differences(earlier.selection, plan["selection"]):

@@ -5,30 +5,31 @@ from __future__ import annotations
 import inspect
 import time
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from datetime import date
 from typing import Any
 
 import pytest
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.cases import Status
 from vllm_conformance.core.errors import (
-    NO_INSIDE,
     Nonconformance,
     Outcome,
     OutOfTime,
+    SuiteError,
+    Timeout,
     Unproved,
-    Unsupported,
     UsageError,
 )
 from vllm_conformance.core.facts import REFUSABLE
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.secrets import without_secrets
+from vllm_conformance.core.unsupported import not_from_outside
 from vllm_conformance.lab.handle import Engine
 from vllm_conformance.lab.limits import require_capable, require_equipped
 from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known import Judgement
-from vllm_conformance.results.records import Record, error_size
+from vllm_conformance.results.records import Record
 from vllm_conformance.session.context import Context, case_of
 from vllm_conformance.session.endings import shortage_in
 from vllm_conformance.session.samples import SampledCase, Samples, SampleSize
@@ -59,7 +60,7 @@ class Runner:
         if not case:
             return (yield)
         if case.requirement.inside and self._context.selection.endpoint:
-            raise Unsupported(NO_INSIDE)
+            raise not_from_outside()
         self._context.lab.progress.begin(str(case.id))
         self._context.lab.require_present(self._context.spec_of(case))
         self._require_capabilities(case)
@@ -71,6 +72,13 @@ class Runner:
             # The workload is not to blame for missing what the engine left out.
             case.requirement.setup.require_shown_in(runs)
             raise
+        except KeyboardInterrupt:
+            if not (seconds := self._context.lab.progress.hung_for):
+                raise
+            # A CI job that is ended for taking too long should still say why it did.
+            pyfuncitem.session.shouldstop = "interrupted"
+            self._context.lab.stop(gently=False)
+            raise Timeout("The engine hung.", f"It had been silent for {seconds:.0f} s when the run ended.") from None
         case.requirement.setup.require_shown_in(runs)
         evidence.witness("the check reached the behaviour that it is about", self._evidence.witnesses)
         return result
@@ -88,7 +96,7 @@ class Runner:
             pyfuncitem.obj(**{name: own[name] for name in inspect.signature(pyfuncitem.obj).parameters})
 
         def is_known(failure: Outcome) -> bool:
-            return self._judged(case, failure.status, str(failure), failure.culprits).known
+            return self._judged(case, self._ended(case, failure)).known
 
         is_named = self._context.known.may_fail_after_boot(str(case.id), stack().build["vllm"], stack().device)
         self._samples.take(SampledCase(case, given["engine"], check, is_known if is_named else None))
@@ -102,7 +110,8 @@ class Runner:
         for capability in sorted(set(REFUSABLE).intersection(needs)):
             if words := engine.facts.refused.get(capability):
                 raise Nonconformance(
-                    f"The platform refuses {capability}: {words}\nBackend {case.backend.name} declares no such limit."
+                    f"The platform refuses {capability}: {words}",
+                    f"Backend {case.backend.name} declares no such limit.",
                 )
         if stack.count_error and spec.setup.devices > 1:
             evidence.note(f"several ranks were tried, as the platform cannot count its devices: {stack.count_error}")
@@ -131,6 +140,7 @@ class Runner:
         if isinstance(error, OutOfTime):  # Both parties may be in the middle of an answer.
             lab.stop(gently=False)
             lab.references.close()
+            error = error.found or error
         records = [*self._introduction(case), *lab.drain_records()]
         if isinstance(error, OutOfTime):
             records.append({"type": "stopped", "id": str(case.id)})
@@ -138,7 +148,7 @@ class Runner:
         elif call.when != "teardown":
             record = self._case_record(case, error, call.duration)
             _show(report, record)
-            if lacking := shortage_in(record["status"], record["message"]):
+            if lacking := shortage_in(error):
                 # The case is left out, so that a resumed run does it again.
                 records.append({"type": "shortage", "message": lacking})
             else:
@@ -161,22 +171,27 @@ class Runner:
         files = [f"{checksum} {file}" for file, checksum in lab.stack().sources.items()]
         return [self._context.environment_record(backend), *([{"type": "sources", "files": files}] if files else [])]
 
-    def _judged(self, case: Case, status: Status, message: str, culprits: Sequence[str]) -> Judgement:
-        stack, size = self._context.lab.stack(), error_size({"measurements": self._evidence.measurements})
-        where = (stack.build["vllm"], stack.device, date.today())
-        return self._context.known.judge(str(case.id), status, message, *where, size, culprits)
+    def _judged(self, case: Case, ended: OutcomeRecord) -> Judgement:
+        stack = self._context.lab.stack()
+        return self._context.known.judge(str(case.id), ended, stack.build["vllm"], stack.device, date.today())
+
+    def _ended(self, case: Case, error: BaseException | None) -> OutcomeRecord:
+        if error is None:
+            return OutcomeRecord("pass", "")
+        outcome, features = _outcome(error), tuple(feature.name for feature in case.requirement.setup.features)
+        size = evidence.size() if outcome.record.error is None else {}
+        return outcome.amended(features=outcome.record.features or features, **size).record
 
     def _case_record(self, case: Case, error: BaseException | None, seconds: float) -> Record:
-        status, message = _outcome(error)
-        culprits = error.culprits if isinstance(error, Outcome) else ()
+        ended = self._ended(case, error)
         options, present = self._context.options, not self._context.lab.absence(case.backend)
         # No entry can excuse a backend that is not there.
-        judgement = self._judged(case, status, message, culprits) if present else Judgement()
+        judgement = self._judged(case, ended) if present else Judgement()
         more = ["--trust-remote-code"] if options["trust-remote-code"] else []
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
         ]
-        occasional = {"meetings": self._evidence.meetings, "culprits": list(culprits), "fixed": judgement.fixed}
+        occasional = {"meetings": self._evidence.meetings, "fixed": judgement.fixed}
         return {
             "type": "case",
             "id": str(case.id),
@@ -185,9 +200,8 @@ class Runner:
             "model": case.model.name,
             "mode": case.mode.name,
             "dtype": case.dtype,
-            "status": status,
+            **ended.fields(),
             "known": judgement.known,
-            "message": message,
             "reason": judgement.reason,
             "link": judgement.link,
             "problem": judgement.problem,
@@ -197,21 +211,17 @@ class Runner:
             "notes": self._evidence.notes,
             "measurements": self._evidence.measurements,
             # Passes are many, so only those whose subject is the error itself keep their plot.
-            "plot": self._evidence.plot if status != "pass" or case.requirement.family == "parity" else None,
+            "plot": self._evidence.plot if error or case.requirement.family == "parity" else None,
         } | {name: value for name, value in occasional.items() if value}
 
 
-def _outcome(error: BaseException | None) -> tuple[Status, str]:
-    if error is None:
-        return "pass", ""
+def _outcome(error: BaseException) -> Outcome:
     if isinstance(error, Outcome):
-        return error.status, str(error)
+        return error
     if isinstance(error, UsageError):
-        return "error", f"The case could not be run.\n{error}"
-    return (
-        "error",
-        f"The suite raised {type(error).__name__}.\n{''.join(traceback.format_exception(error, limit=-6))}",
-    )
+        return SuiteError("The case could not be run.", str(error))
+    stack = "".join(traceback.format_exception(error, limit=-6))
+    return SuiteError(f"The suite raised {type(error).__name__}.", stack)
 
 
 def _show(report: pytest.TestReport, record: Record) -> None:
@@ -222,6 +232,10 @@ def _show(report: pytest.TestReport, record: Record) -> None:
         report.longrepr = without_secrets("\n".join(filter(None, lines)))
     elif record["status"] != "pass":
         report.outcome = "skipped"
-        report.longrepr = (report.location[0], report.location[1] or 0, record["reason"] or record["message"])
+        report.longrepr = (
+            report.location[0],
+            report.location[1] or 0,
+            without_secrets(record["reason"] or record["message"]),
+        )
         if record["known"]:
             report.wasxfail = record["reason"]

@@ -6,18 +6,16 @@ import shlex
 
 import pytest
 
+from vllm_conformance.gate.proof import UNDECLARED, never_together, undeclared
 from vllm_conformance.gate.verdict import (
     FIXED_UPSTREAM,
-    NOTHING_PROVED,
-    build_mismatches,
     by_cause,
     caveats,
-    defects,
     fixed_upstream,
+    flaws,
     implementations,
     judge_run,
     omissions,
-    proves_something,
     stale_entries,
 )
 from vllm_conformance.results.reader import Report
@@ -43,16 +41,19 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
         terminal.section(FIXED_UPSTREAM.lower(), green=True)
         terminal.line(printable("\n".join(fixed)))
 
+    if refused := undeclared([report]):
+        terminal.section(UNDECLARED.lower(), yellow=True)
+        terminal.line(printable("\n".join(refused)))
+
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
     for line in implementations([report]):
         terminal.line(printable(line))
-    for line in omissions([report]):
+    for line in (*omissions([report]), *never_together([report])):
         terminal.line(printable(line), yellow=True)
     holds = judge_run(report).holds
     scope = printable("".join(f", and it {caveat}" for caveat in caveats([report])))
-    lines = [*defects(report), *build_mismatches([report]), *report.problems, *stale_entries([report])]
-    for line in lines if proves_something(report.cases) else [*lines, NOTHING_PROVED]:
+    for line in (*flaws(report), *report.problems, *stale_entries([report])):
         terminal.line(printable(line), red=True)
     terminal.line(
         f"The run {'holds' if holds else 'does not hold'}{scope}. Report: {report.directory}",

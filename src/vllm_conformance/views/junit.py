@@ -9,10 +9,11 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 from xml.sax.saxutils import quoteattr
 
+from vllm_conformance.core.outcome_record import headline_of
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import Record, standing
 from vllm_conformance.results.ruling import Verdict
-from vllm_conformance.results.text import first_line, printable
+from vllm_conformance.results.text import printable
 
 
 def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
@@ -34,7 +35,7 @@ def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
     # A cut report or an expired entry belongs to no case, and must still turn the job red.
     overall, last = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}"), _Suite()
     if not verdict.holds:
-        _outcome(overall, "failure", "verdict", "\n".join(verdict.lines))
+        _outcome(overall, "failure", "verdict", next(iter(verdict.lines), ""), "\n".join(verdict.lines))
     last.add(overall)
 
     everything = [*sorted(suites.items()), ("verdict", last)]
@@ -76,14 +77,20 @@ def _recorded(case: Record) -> Element:
     if how == "unexpected":
         parts = (case["message"], case.get("problem"), case.get("reproduce"))
         text = "\n\n".join(part for part in parts if part)
-        _outcome(element, "error" if status == "error" else "failure", status, text)
+        _outcome(
+            element,
+            "error" if status == "error" else "failure",
+            status,
+            headline_of(case) or case.get("problem") or "",
+            text,
+        )
     elif how == "known":
-        _outcome(element, "skipped", "known", f"known {status}: {case.get('reason') or ''}\n{case['message']}")
+        gist = f"known {status}: {case.get('reason') or ''}"
+        _outcome(element, "skipped", "known", gist, f"{gist}\n{case['message']}")
     elif how == "unsupported":
-        _outcome(element, "skipped", status, case["message"])
+        _outcome(element, "skipped", status, headline_of(case), case["message"])
     return element
 
 
-def _outcome(testcase: Element, tag: str, kind: str, text: str) -> None:
-    text = printable(text)
-    SubElement(testcase, tag, type=kind, message=first_line(text)).text = text
+def _outcome(testcase: Element, tag: str, kind: str, gist: str, text: str = "") -> None:
+    SubElement(testcase, tag, type=kind, message=printable(gist)).text = printable(text or gist)

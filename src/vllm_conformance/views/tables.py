@@ -85,7 +85,7 @@ def _support(reports: Sequence[Report]) -> Table:
 def _combinations(reports: Sequence[Report]) -> Iterator[Table]:
     outcomes: defaultdict[str, defaultdict[tuple[str, str], set[str]]] = defaultdict(lambda: defaultdict(set))
     for case in (case for report in reports for case in report.cases):
-        for meeting in case.get("meetings") or ():
+        for meeting in (each for each in case.get("meetings") or () if each["outcome"] in _MARKS):
             for pair in _pairs_in(case, meeting):
                 outcomes[case["id"].partition("/")[0]][pair].add(meeting["outcome"])
     for backend, found in sorted(outcomes.items()):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Crash, Nonconformance, Outcome
+from vllm_conformance.core.errors import Crash, Nonconformance, Outcome, looking_into
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.rush import kinds_in
@@ -39,10 +40,11 @@ def explore(
                 return False
             try:
                 # A crashed engine is booted anew, so that the next schedule is not blamed for this one.
-                check(requests)
+                with looking_into(failures[-1][1]) if failures else nullcontext():
+                    check(requests)
             except (Nonconformance, Crash) as failure:
                 if known(failure, kinds_in(requests, chunk)):
-                    evidence.note(f"went on past a known failure: {str(failure).splitlines()[0]}")
+                    evidence.note(f"went on past a known failure: {failure.record.clause}")
                 else:
                     failures.append((requests, failure))
             verdicts[tuple(requests)] = bool(failures) and failures[-1][0] is requests
@@ -67,9 +69,8 @@ def explore(
         if (fewer := smallest[:row] + smallest[row + 1 :]) and fails(fewer):
             smallest = fewer
     failure = next(failure for requests, failure in failures if requests == smallest)
-    raise type(failure)(
-        f"{failure}\nShrunk to {len(smallest)} requests; run them with --replay {write_schedule(smallest)}"
-    )
+    saved = write_schedule(smallest)
+    raise failure.amended(f"Shrunk to {len(smallest)} requests; run them with --replay {saved}")
 
 
 def _schedules(workloads: Workloads) -> Any:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Protocol
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Nonconformance, Unsupported
+from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Request, Run
+from vllm_conformance.core.unsupported import Reason, ruled_out
 
 RETRIES = 3
 
@@ -45,10 +46,10 @@ def require_together(engine: Stepped, run: Run) -> None:
     facts, rows, most = engine.facts, len(run.completions), max(run.decode_batch_sizes)
     lengths = (len(each.request.prompt) + each.request.max_tokens for each in run.completions)
     if most < rows and 0 < (facts.kv_cache_blocks or 0) <= sum(-(-length // facts.block_size) for length in lengths):
-        raise Unsupported(f"The engine's cache of {facts.kv_cache_blocks} blocks cannot hold {rows} requests at once.")
+        raise ruled_out(Reason.SIZE, f"{rows} requests in its cache of {facts.kv_cache_blocks} blocks")
     if most < rows:
         raise Nonconformance(
-            "The engine never decodes a full batch.\n"
-            f"It takes {facts.max_sequences} sequences, and of {rows} requests at most {most} ran in one step."
+            "The engine never decodes a full batch.",
+            f"It takes {facts.max_sequences} sequences, and of {rows} requests at most {most} ran in one step.",
         )
     evidence.witness(f"{rows} rows decoded in one step", rows in run.decode_batch_sizes)

@@ -6,8 +6,8 @@ import base64
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.traffic import Images, Request
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.reference.protocol import Picture
@@ -44,7 +44,7 @@ class Pictures:
             prompt += part.tokens if isinstance(part, Picture) else part
             marked += part.marker if isinstance(part, Picture) else part
         if len(prompt) + max_tokens > self._workloads.reach:
-            raise Unsupported(f"The check's images take {len(prompt)} tokens, which the engine has no room for.")
+            raise ruled_out(Reason.SIZE, f"the check's images, which take {len(prompt)} tokens")
         pngs = tuple(part.png for part in parts if isinstance(part, Picture))
         images = Images(pngs, marked) if pngs else None
         return Request(prompt, max_tokens, images=images, **self._workloads.logprobs() | settings)

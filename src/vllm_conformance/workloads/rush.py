@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from vllm_conformance.core.facts import EngineFacts
-from vllm_conformance.core.meetings import FIELDS, KINDS, OF_SAMPLING, SHARED
+from vllm_conformance.core.meetings import ADAPTERS, CONSTRAINTS, EMBEDDED, FIELDS, OF_SAMPLING, SHARED
 from vllm_conformance.core.traffic import Adapter, Constraint, Request
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.workloads.builder import Workloads
@@ -36,9 +36,9 @@ class Supplying(Illustrating, Protocol):
 def kinds_in(requests: Collection[Request], chunk: int) -> set[str]:
     """Prompts count as long if some step may have to split one."""
     lengths = [len(request.prompt) for request in requests for _ in range(request.n)]
-    kinds = {name.replace("_", "-").replace("abort-after", "aborts") for each in requests for name in each.settings()}
+    kinds = {kind for each in requests for kind in each.kinds()}
     shapes = {"one-token-prompts": 1 in lengths, "long-prompts": sum(lengths) > chunk}
-    return kinds.union(shape for shape, holds in shapes.items() if holds).intersection(KINDS)
+    return kinds.union(shape for shape, holds in shapes.items() if holds)
 
 
 class Rush:
@@ -97,6 +97,7 @@ class Rush:
 
     def _adapters(self) -> list[Adapter | None]:
         count = max(0, self._facts.lora_slots - ("full-adapter-slots" not in self._kinds))
+        count = count if ADAPTERS in self._kinds else 0
         return [None, *(self._reference.adapter(f"rush-{id}", id, seed=id) for id in range(91, 91 + count))]
 
     def _settings(self, row: int) -> dict[str, Any]:
@@ -147,9 +148,10 @@ class Rush:
             shown = self._pictures.request(request.prompt, self._pictures.new())
             return replace(request, prompt=shown.prompt, images=shown.images) if shape in self._kinds else request
         restricted = request.allowed_token_ids or request.logprob_token_ids or request.stop_token_ids
-        if self._facts.grammar_engine != "auto" and self._reads and row % 3 == 1 and not restricted:
+        has_grammars = self._facts.grammar_engine != "auto" and self._reads and CONSTRAINTS in self._kinds
+        if has_grammars and row % 3 == 1 and not restricted:
             return replace(request, structured_outputs=LETTERS, ignore_eos=False)
-        if self._facts.takes_embeddings and row % 3 == 0 and shape != SHARED:
+        if self._facts.takes_embeddings and EMBEDDED in self._kinds and row % 3 == 0 and shape != SHARED:
             # vLLM has no prompt logprobs for a prompt without tokens.
             return self._reference.embedded(replace(request, prompt_logprobs=None))
         return request

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, structs
 
 from vllm_conformance.core.documents import converted, typed_table
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.paths import cache_root
+from vllm_conformance.core.paths import REPORTS
 from vllm_conformance.core.traffic import Request
 
 FORMAT = 1
@@ -75,7 +75,7 @@ class ScheduleFile(Struct):
 def write_schedule(requests: Sequence[Request]) -> Path:
     rows = ",\n".join(json.dumps({"prompt": request.prompt, **request.settings()}) for request in requests)
     text = f'{{"format": {FORMAT}, "requests": [\n{rows}\n]}}\n'
-    path = cache_root() / "schedules" / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
+    path = Path(REPORTS, "schedules").absolute() / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     return path

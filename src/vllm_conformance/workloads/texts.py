@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
-from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.models.vocabulary import Vocabulary
 from vllm_conformance.workloads.builder import Workloads
@@ -34,7 +34,7 @@ class Texts:
 
     def require_any_text(self) -> None:
         if not self.vocabulary.spells_any_text:
-            raise Unsupported("The model's tokenizer has no token for each byte, so it cannot spell the check's texts.")
+            raise ruled_out(Reason.MODEL, "a token for each byte")
 
     def tokens(self, count: int, apart_from: Collection[int] = ()) -> tuple[int, ...]:
         """Each is whole characters, so that the output's text does not begin inside one."""
@@ -72,7 +72,7 @@ class Texts:
         }
         call = self.call(route, 3, stream=stream, **dictation | settings)
         if not set(script).isdisjoint(call.request.prompt):
-            raise Unsupported("The model's chat template holds a token that the check must dictate.")
+            raise ruled_out(Reason.MODEL, "a chat template that holds no token which the check must dictate")
         return call
 
     def banning(self, letter: str, next_best: str) -> list[dict[str, Any]]:

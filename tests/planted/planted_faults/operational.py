@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from planted_faults.catalogue import harness_plant
-from planted_faults.patching import after, after_loading, around
+from planted_faults.patching import after, after_loading, around, before
 
 
 def on_frequency_penalty(act):
@@ -96,3 +96,27 @@ def one_prefill_between_decodes():
         scheduler.admits = not getattr(scheduler, "admits", False)
         scheduler.max_num_active_reqs = min(scheduler.max_num_running_reqs, len(scheduler.running) + scheduler.admits)
         return original(scheduler, *args, **kwargs)
+
+
+@harness_plant("boot-has-an-accident")
+def boot_has_an_accident():
+    """Loading the model raises the kind of exception that a refusal has."""
+
+    @after_loading
+    def _(model):
+        raise ValueError("planted: expected 4 heads and got 2")
+
+
+@harness_plant("odd-requests-refused")
+def odd_requests_refused():
+    """The engine refuses every schema but the plainest, and an adapter whose names have another prefix."""
+
+    @before("vllm.v1.engine.llm_engine:LLMEngine.add_request")
+    def _(engine, name, prompt, settings):
+        if "tags" not in str(settings.structured_outputs or "tags"):
+            raise ValueError("planted: no such schemas here")
+
+    @before("vllm.lora.worker_manager:WorkerLoRAManager._load_adapter")
+    def _(manager, request):
+        if request.lora_name == "wrapped":
+            raise ValueError("planted: no such adapters here")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import traceback
 from pathlib import Path
 
-from vllm_conformance.core.errors import Crash, Outcome, SuiteError
+from vllm_conformance.core.errors import Crash, Outcome
 from vllm_conformance.core.passing import pass_on
 from vllm_conformance.core.paths import PACKAGE
-from vllm_conformance.process.service import describe
+from vllm_conformance.core.places import Thrown
+from vllm_conformance.process.service import own_fault
 
 CALLERS_OF_VLLM = {PACKAGE / "internals" / f"{name}.py" for name in ("installed", "layers", "offline", "ranks")}
 
@@ -24,5 +25,6 @@ def crash_or_own_fault(error: Exception) -> Outcome:
     called = codes[last] is pass_on.__code__ or (files[last] in CALLERS_OF_VLLM and last < len(files) - 1)
     # A device reports a kernel's failure later, to whoever uses it next.
     if called or type(error).__name__ == "AcceleratorError":
-        return Crash(f"The engine raised {type(error).__name__}.\n{describe(error)}")
-    return SuiteError(f"The suite failed to drive the engine: {type(error).__name__}\n{describe(error)}")
+        thrown = Thrown.of(error)
+        return Crash(f"The engine raised {thrown.kind}.", str(thrown), thrown=(thrown,))
+    return own_fault("The suite failed to drive the engine", error)

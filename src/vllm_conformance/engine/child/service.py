@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.facts import EngineFacts, WrappingTrial
+from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine import protocol
@@ -19,7 +20,7 @@ from vllm_conformance.engine.child.stepping import drive, pool
 from vllm_conformance.internals import changes
 from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.models.child.tasks import TASKS
-from vllm_conformance.process.service import Service, describe
+from vllm_conformance.process.service import Service
 
 
 class EngineService(Service):
@@ -95,13 +96,13 @@ class EngineService(Service):
 
         serve(wrapped=False)
         plain_tokens = serve(wrapped=False)
-        same_tokens, raised = False, ""
+        same_tokens, raised = False, None
         try:
             same_tokens = serve(wrapped=True) == plain_tokens
         except Exception as error:
             if isinstance(failure := crash_or_own_fault(error), SuiteError):
                 raise failure from error
-            raised = describe(error)
+            raised = Thrown.of(error)
         trial = self._engine.ask_ranks(protocol.EndTrial())[0]
         return replace(trial, same_tokens=same_tokens, raised=raised)
 

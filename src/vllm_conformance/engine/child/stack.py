@@ -12,8 +12,8 @@ from pathlib import Path
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.digests import files_digest, source_digest, source_files
 from vllm_conformance.core.facts import Stack
+from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.version import version as suite_version
-from vllm_conformance.process.service import describe
 
 PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
 # Files in which kernel drivers state their version.
@@ -54,7 +54,7 @@ def inspect_stack() -> Stack:
     try:
         count, count_error = len(ids) or installed.device_count(), ""
     except Exception as error:
-        count, count_error = 1, describe(error)
+        count, count_error = 1, str(Thrown.of(error))
     return Stack(
         classes,
         build,

@@ -132,7 +132,7 @@ def drive(
         idle, heard = (0, time.monotonic()) if results else (idle + 1, heard)
         patient = engine.has_connector or any(pending.request.structured_outputs for pending in live.values())
         if idle > IDLE_STEPS and not (patient and time.monotonic() - heard < BACKGROUND_SECONDS):
-            raise Timeout(f"The engine steps but gives no tokens.\n{len(live)} requests were left unfinished.")
+            raise Timeout("The engine steps but gives no tokens.", f"{len(live)} requests were left unfinished.")
         beat()
 
     completions = tuple(done for pending in everyone.values() for done in pending.completions())
@@ -153,7 +153,7 @@ def pool(engine: AskedEngine, requests: Sequence[PoolingRequest], watch: bool, b
             done[row] = Pooled(requests[row], row, values, result.num_cached_tokens or 0)
         steps.append(Step(seconds, 0, live, signals))
         if (idle := 0 if results else idle + 1) > IDLE_STEPS:
-            raise Timeout(f"The engine steps but gives no vectors.\n{live} requests were left unfinished.")
+            raise Timeout("The engine steps but gives no vectors.", f"{live} requests were left unfinished.")
         beat()
     return PoolingRun(tuple(done[row] for row in sorted(done)), tuple(steps))
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
+from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import operators, regions
@@ -24,7 +24,7 @@ from vllm_conformance.engine.child.wrapping_trial import Trial
 from vllm_conformance.internals import changes, installed, ranks
 from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.probes import Calls, Probe, dynamo
-from vllm_conformance.process.service import describe
+from vllm_conformance.process.service import own_fault
 from vllm_conformance.process.wire import Done, Raised, decode, encode
 
 # vLLM imports this module before it loads the model, so the changes hold for the boot too.
@@ -47,8 +47,7 @@ class ConformanceExtension:
             traceback.print_exc()
             if isinstance(question, protocol.TryOperator):
                 return encode(Raised.of(crash_or_own_fault(error)))
-            headline = f"The suite's probe failed in the worker: {type(question).__name__}"
-            return encode(Raised.of(SuiteError(f"{headline}\n{describe(error)}")))
+            return encode(Raised.of(own_fault(f"The suite's probe {type(question).__name__} failed", error)))
 
 
 class Agent:
@@ -113,7 +112,7 @@ class Agent:
                     self._probes.append(probe)
             except Exception as error:
                 traceback.print_exc()
-                unattached[name] = describe(error)
+                unattached[name] = str(Thrown.of(error))
         rank = Rank(
             installed.platform_classes(),
             None,
@@ -127,7 +126,7 @@ class Agent:
             return self._with_model(rank) if sees_layers else rank
         except Exception as error:
             traceback.print_exc()
-            return replace(rank, model_out_of_reach=describe(error))
+            return replace(rank, model_out_of_reach=str(Thrown.of(error)))
 
     def _with_model(self, rank: Rank) -> Rank:
         model = self._model()

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from vllm_conformance.core.errors import UsageError
 
-# The second is the one that vLLM's own clients read.
-KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+# Not OPENAI_API_KEY, which is usually a key for another party.
+KEY_VARIABLE = "VLLM_API_KEY"
 
 
 def server_url(text: str) -> str:
@@ -24,15 +24,13 @@ def server_url(text: str) -> str:
         raise UsageError("an endpoint is a URL such as http://127.0.0.1:8000")
     if "@" in url.netloc or url.query:
         raise UsageError(
-            f"an endpoint's URL goes into the report, so it takes no password or query; set {KEY_VARIABLES[0]}"
+            f"an endpoint's URL goes into the report, so it takes no password or query; set {KEY_VARIABLE}"
         )
     return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v1')}"
 
 
 def api_key() -> str:
-    for name in KEY_VARIABLES:
-        if key := os.environ.get(name, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise UsageError(f"{name} holds a character that cannot be sent in a header")
-            return key
-    return ""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{KEY_VARIABLE} holds a character that cannot be sent in a header")
+    return key

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_conformance.core.errors import NOT_WITH_SPECULATION, Nonconformance, Unsupported
+from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.traffic import Request
+from vllm_conformance.core.unsupported import Reason, ruled_out
 
 Json = dict[str, Any]
 Messages = list[dict[str, Any]]
@@ -29,6 +31,11 @@ class Call:
     options: Mapping[str, Any] = field(default_factory=dict)
     # Sent in place of the whole body.
     raw: bytes | None = None
+
+    @property
+    def most_events(self) -> int:
+        """A stream that goes on past this many will never end. Some routes have several events for each token."""
+        return 8 * (self.request.max_tokens + 8) * self.request.n * (1 + len(self.more_prompts))
 
     def with_options(self, **options: Any) -> Call:
         return replace(self, options={**self.options, **options})
@@ -62,10 +69,20 @@ class Reply:
         """The body of an answer to a valid request."""
         if self.status == 200:
             return self.body
-        if self.is_refused_for_speculation:
-            raise Unsupported(NOT_WITH_SPECULATION)
         said = f"{self.status}: {json.dumps(self.body.get('error', self.body)):.600}"
+        if self.is_refused_for_speculation:
+            raise ruled_out(Reason.REFUSED, "logit_bias and min_p under speculation", f"It answered {said}")
         if self.status in (403, 404, 405) and self.call.route not in REQUIRED_ROUTES:
-            raise Unsupported(f"The server has no {self.call.route} route.\nIt answered {said}")
+            raise ruled_out(Reason.REFUSED, f"the {self.call.route} route", f"It answered {said}")
         verb = "failed on" if self.status >= 500 else "refused"
-        raise Nonconformance(f"The server {verb} a valid request.\nFor {self.call}, it gave {said}")
+        raise Nonconformance(
+            f"The server {verb} a valid request.", f"For {self.call}, it gave {said}", culprits=(self.complaint,)
+        )
+
+    @property
+    def complaint(self) -> str:
+        """The server's words for an error."""
+        error = self.body.get("error", self.body)
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            error = json.loads(error)["error"]["message"]
+        return f"{error!s:.200}"

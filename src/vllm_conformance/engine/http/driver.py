@@ -13,19 +13,20 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from vllm_conformance.core.errors import NO_INSIDE, Crash, Timeout, Unsupported
+from vllm_conformance.core.errors import Crash, SuiteError, Timeout
 from vllm_conformance.core.facts import EngineFacts, parallel_sizes
 from vllm_conformance.core.traffic import Run
+from vllm_conformance.core.unsupported import Reason, not_from_outside, ruled_out
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
 from vllm_conformance.engine.http.calls import Call, Reply
-from vllm_conformance.engine.http.client import Client, Unrest
+from vllm_conformance.engine.http.client import OF_A_GATEWAY, Client, Unrest
 from vllm_conformance.engine.http.command import option_words
 from vllm_conformance.engine.http.routes import body_of, completions_of
 from vllm_conformance.engine.protocol import Boot, Generate
-from vllm_conformance.process.supervision import POLL_SECONDS, Executable
+from vllm_conformance.process.supervision import POLL_SECONDS, Executable, is_at_work
 
 # Assumed of a server that shows no metrics. It only places some prompts' lengths.
 USUAL_BLOCK_SIZE = 16
@@ -38,7 +39,7 @@ class HttpDriver(Driver):
 
     def __init__(self, launch: Launch, url: str, model: str = "") -> None:
         super().__init__(launch)
-        self.client = Client(url, api_key(), launch.step_timeout)
+        self.client = Client(url, api_key(), launch.step_timeout, may_have_gateway=self.name == HttpDriver.name)
         self.model = model
         self._salt = uuid.uuid4().hex
         self._spell = cache(self._detokenize)
@@ -67,7 +68,7 @@ class HttpDriver(Driver):
     def generate(self, workload: Generate) -> Run:
         inside = (each.adapter or each.images or each.embeddings or each.kv_transfer for each in workload.requests)
         if workload.watch or workload.resets or any(inside):
-            raise Unsupported(NO_INSIDE)
+            raise not_from_outside()
         # vLLM gives prompt logprobs only in a whole answer, of which an abort would leave nothing.
         calls = [
             Call(request, stream=True) if request.prompt_logprobs is None else Call(replace(request, abort_after=None))
@@ -88,22 +89,28 @@ class HttpDriver(Driver):
             replies, unrest = self.client.send(list(zip(calls, bodies, strict=True)), waiting, watch_health)
         if failed := next((reply for reply in replies if reply.status >= 500), None):
             self._require_alive(failed)
+        lost = next((reply for reply in replies if reply.status in OF_A_GATEWAY), None)
+        if lost and self.name == HttpDriver.name:
+            raise SuiteError(
+                "A gateway keeps failing, so the engine's answer is not known.",
+                f"For {lost.call}, it gave {lost.status} each time: {lost.complaint}",
+            )
         return replies, unrest
 
     def _require_alive(self, failed: Reply) -> None:
         if self.client.fetch("/health") is None:
             raise Crash(
-                f"The server's engine died.\nFor {failed.call}, it gave {failed.status}: {failed.body['error']:.600}"
+                "The server's engine died.", f"For {failed.call}, it gave {failed.status}: {failed.body['error']:.600}"
             )
 
     def _detokenize(self, tokens: Sequence[int]) -> str:
         text = description.field_of(self.client, "/detokenize", "prompt", {"model": self.model, "tokens": tokens})
         if text is None:
-            raise Unsupported("The server has no /detokenize route, which the check needs to write tokens as text.")
+            raise ruled_out(Reason.REFUSED, "the /detokenize route, which the check needs to write tokens as text")
         return str(text)
 
     def remove_adapter(self, adapter_id: int) -> None:
-        raise Unsupported(NO_INSIDE)
+        raise not_from_outside()
 
     def end(self, gently: bool) -> None:
         pass
@@ -129,14 +136,16 @@ class ServerDriver(HttpDriver):
         # Or a vLLM source tree in the current folder would replace the installed vLLM.
         environment = {"PYTHONSAFEPATH": "1", **launch.environment}
         self._program = program = launch.launcher.execute([sys.executable, "-m", *words], environment, launch.log)
-        deadline = time.monotonic() + launch.boot_timeout
+        began = time.monotonic()
         with launch.progress.during("boot", f"booting {launch.name}") as waiting:
             while not self._is_up():
-                waiting()
+                silence = time.monotonic() - began
+                if (is_overdue := waiting(silence)) and is_at_work(program.pid):
+                    waiting()  # It has not hung, so the time budget stops it.
                 if (status := program.exit_status()) is not None:
-                    raise Crash(f"The server's process died.\nCause: exit status {status}.")
-                if time.monotonic() > deadline:
-                    raise Timeout(f"The server hung.\nIt was not up after {launch.boot_timeout:g} s.")
+                    raise Crash("The server's process died.", f"Cause: exit status {status}.")
+                if is_overdue or silence > launch.boot_timeout:
+                    raise Timeout("The server hung.", f"It was not up after {min(silence, launch.boot_timeout):.4g} s.")
                 time.sleep(POLL_SECONDS)
         shows_more = launch.environment.get("VLLM_SERVER_DEV_MODE") == "1"
         settings = description.parallel_settings(self.client) if shows_more else arguments

@@ -146,7 +146,7 @@ def completions_of(reply: Reply, row: int = 0, every_place: bool = False) -> lis
 
 
 def malformed(call: Call, fault: str) -> Nonconformance:
-    return Nonconformance(f"The server's answer is malformed.\nThe server is wrong: {call} {fault}.")
+    return Nonconformance("The server's answer is malformed.", f"The server is wrong: {call} {fault}.")
 
 
 def _completions(reply: Reply, row: int, every_place: bool) -> Iterator[Completion]:

@@ -15,6 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from vllm_conformance.core import seals
 from vllm_conformance.core.digests import files_digest, json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
@@ -58,6 +59,8 @@ def write_tiny(
     asked = [seed, far, reads_text, predictable]
     inputs = [config.to_json_string(use_diff=False), asked, stored, transformers.__version__, makers]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
+    if folder.exists() and seals.damaged(folder):
+        _withdraw(folder)
     if not folder.exists():
         model = build(config, seed, far, recipe, predictable)
         with _publishing(folder) as staging:
@@ -125,9 +128,16 @@ def _publishing(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         staging = Path(scratch, "checkpoint")
         yield staging
+        seals.seal(staging)
         if not folder.exists():
             with contextlib.suppress(OSError):
                 staging.rename(folder)
+
+
+def _withdraw(folder: Path) -> None:
+    """In one step, so that no other worker finds half of it."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, contextlib.suppress(FileNotFoundError):
+        folder.rename(Path(scratch, "damaged"))
 
 
 def locate(selector: str) -> Path:

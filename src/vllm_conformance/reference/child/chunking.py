@@ -52,7 +52,7 @@ class Chunker:
         chunked = torch.cat([logits for _, logits, _ in self._chunks(sample, None)])
         if not (gap := float((whole - chunked).abs().max())) <= SAME_LOGITS * float(whole.abs().max()):
             raise SuiteError(
-                f"The host reference cannot score this model in chunks.\nIts logits move by {gap:.3g} when it does."
+                "The host reference cannot score this model in chunks.", f"Its logits move by {gap:.3g} when it does."
             )
 
     def _output_logits(self, passage: Passage, cache: Any) -> Floats:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import glob
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_conformance.core.cases import OPTIONAL
-from vllm_conformance.core.meetings import spelt, trigger_in
-from vllm_conformance.core.places import place_in
+from vllm_conformance.core.meetings import spelt
+from vllm_conformance.core.outcome_record import UNBOUNDED, headline_of
 from vllm_conformance.results.reader import Report, backend_of
-from vllm_conformance.results.records import FAILURES, Record, error_size, standing
-from vllm_conformance.results.text import first_line, printable
+from vllm_conformance.results.records import FAILURES, Record, standing
+from vllm_conformance.results.text import printable
 
 PLACEHOLDER = "TODO: say why this fails, and link the issue"
 # An error may grow by this much with another seed or device before it counts as another fault.
@@ -25,12 +24,12 @@ def draft(reports: Sequence[Report]) -> str:
     groups: defaultdict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
     left_out = []
     for case in (case for report in reports for case in report.cases if standing(case) == "unexpected"):
-        signature = first_line(printable(case["message"]))
+        signature = printable(headline_of(case))
         if reason := _why_left_out(case, signature):
             left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")
         else:
             # An engine that is merely slow is stopped at another place each time.
-            place = "" if case["status"] == "timeout" else place_in(case["message"])
+            place = "" if case["status"] == "timeout" else case.get("place", "")
             groups[backend_of(case["id"]), case["status"], signature, place].append(case)
 
     blocks = [_entry(*key[1:], groups[key]) for key in sorted(groups)]
@@ -41,7 +40,7 @@ def draft(reports: Sequence[Report]) -> str:
 
 def _entry(status: str, signature: str, place: str, cases: list[Record]) -> str:
     patterns = [_quoted(glob.escape(case_id)) for case_id in sorted({case["id"] for case in cases})]
-    largest = max((error_size(case) or 0 for case in cases), default=0) if status == "fail" else 0
+    largest = max((case.get("error") or 0 for case in cases), default=0) if status == "fail" else 0
     case = patterns[0] if len(patterns) == 1 else "[\n" + "".join(f"  {each},\n" for each in patterns) + "]"
     return "\n".join(
         [
@@ -49,9 +48,9 @@ def _entry(status: str, signature: str, place: str, cases: list[Record]) -> str:
             f"case = {case}",
             f"status = {_quoted(status)}",
             f"signature = {_quoted(signature)}",
-            *([f"trigger = {_quoted(spelt(trigger))}"] if (trigger := trigger_in(signature)) else []),
+            *([f"trigger = {_quoted(spelt(trigger))}"] if (trigger := cases[0].get("trigger")) else []),
             *([f"place = {_quoted(place)}"] if place else []),
-            *([f"max_error = {ROOM * largest:.3g}"] if 0 < largest < math.inf else []),
+            *([f"max_error = {ROOM * largest:.3g}"] if 0 < largest < UNBOUNDED else []),
             f"reason = {_quoted(PLACEHOLDER)}",
         ]
     )
@@ -59,7 +58,7 @@ def _entry(status: str, signature: str, place: str, cases: list[Record]) -> str:
 
 def _why_left_out(case: Record, signature: str) -> str | None:
     case_id, status = case["id"], case["status"]
-    if str(case.get("problem")).startswith("flaky"):
+    if case.get("flaky"):
         return "is flaky, and an entry expects a case to fail each time."
     if status == "error":
         return "is the suite's own error, which no entry covers."

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
-from collections.abc import Collection, Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -12,9 +13,9 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from vllm_conformance.core.meetings import spelt, trigger_in
-from vllm_conformance.core.places import place_in
-from vllm_conformance.results.text import first_line, printable
+from vllm_conformance.core.meetings import spelt
+from vllm_conformance.core.outcome_record import UNBOUNDED, OutcomeRecord
+from vllm_conformance.results.text import printable
 
 _WILDCARD = re.compile(r"[*?\[]")
 _BETWEEN_WORDS = re.compile(r"[*?/]|\[!?.[^\]]*\]|\[.*")
@@ -23,6 +24,10 @@ _BETWEEN_WORDS = re.compile(r"[*?/]|\[!?.[^\]]*\]|\[.*")
 def comparable(text: str) -> str:
     """A message or a signature, less what retyping it would change."""
     return " ".join(printable(text).casefold().split())
+
+
+def _holds(words: Iterable[str], present: Container[str]) -> bool:
+    return all((word.lstrip("!") in present) != word.startswith("!") for word in words)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,9 @@ class KnownFailure:
     # Further texts, any of which may stand in the message in place of the signature.
     more_signatures: tuple[str, ...] = ()
     max_error: float | None = None
+    max_gap: float | None = None
+    # The kinds of traffic that each wrong request must be, or after "!" must not be.
+    requests: tuple[str, ...] = ()
     place: str = ""
     # Of a failure that names its culprits, it covers any that names none but these.
     culprits: tuple[Glob, ...] = ()
@@ -95,30 +103,42 @@ class KnownFailure:
         return self.vllm.contains(release, prereleases=True)
 
     def applies_on(self, cpu_flags: Container[str]) -> bool:
-        return all((flag.lstrip("!") in cpu_flags) != flag.startswith("!") for flag in (self.cpu_flag or "").split())
+        return _holds((self.cpu_flag or "").split(), cpu_flags)
 
     def expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires
 
-    def fits(self, status: str, message: str, error: float | None = None, culprits: Collection[str] = ()) -> bool:
-        return not self.misfit(status, message, error, culprits)
+    def fits(self, ended: OutcomeRecord) -> bool:
+        return not self.misfit(ended)
 
-    def misfit(self, status: str, message: str, error: float | None = None, culprits: Collection[str] = ()) -> str:
+    def misfit(self, ended: OutcomeRecord) -> str:
         """What it expects and does not find; empty if it covers the failure."""
-        text, failing_set = comparable(message), trigger_in(first_line(message))
-        if status != self.status or not any(
-            comparable(each) in text for each in (self.signature, *self.more_signatures)
-        ):
+        return self.other_kind(ended) or self._too_large(ended)
+
+    def is_signed(self, ended: OutcomeRecord) -> bool:
+        text = comparable(ended.message)
+        signatures = (self.signature, *self.more_signatures)
+        return ended.status == self.status and any(comparable(each) in text for each in signatures)
+
+    def other_kind(self, ended: OutcomeRecord) -> str:
+        if not self.is_signed(ended):
             return f"{self.status} with {self.signature!r} in the message"
-        if failing_set is not None and self.triggers and failing_set not in self.triggers:
+        if ended.trigger is not None and self.triggers and frozenset(ended.trigger) not in self.triggers:
             return f"the set {' or '.join(map(spelt, self.triggers))} to fail"
-        if self.place and comparable(self.place) != comparable(place_in(message)):
-            return f"it at {self.place}, and not at {place_in(message) or 'an unknown place'}"
-        others = [name for name in culprits if not any(each.matches(name) for each in self.culprits)]
-        if self.culprits and (others or not culprits):
+        if self.place and comparable(self.place) != comparable(ended.place):
+            return f"it at {self.place}, and not at {ended.place or 'an unknown place'}"
+        others = [name for name in ended.culprits if not any(each.matches(name) for each in self.culprits)]
+        if self.culprits and (others or not ended.culprits):
             return f"only its own culprits, and not {', '.join(others) or 'unknown ones'}"
-        if self.max_error is not None and error is not None and error > self.max_error:
-            return f"an error of at most {self.max_error:g}, and this one is {error:.3g}"
+        wrong = ended.wrong_requests
+        if self.requests and not (wrong and all(_holds(self.requests, kinds) for kinds in wrong)):
+            return f"only requests with {' '.join(self.requests)} to be wrong"
+        return ""
+
+    def _too_large(self, ended: OutcomeRecord) -> str:
+        for name, size, most in (("an error", ended.error, self.max_error), ("a gap", ended.gap, self.max_gap)):
+            if size is not None and most is not None and size > most:
+                return f"{name} of at most {most:g}, and this one is {size if size < UNBOUNDED else math.inf:.3g}"
         return ""
 
     def covers(self, case_id: str) -> bool:

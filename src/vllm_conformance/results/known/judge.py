@@ -11,6 +11,7 @@ from functools import cache
 from vllm_conformance.backends import known_backends
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.results.known.entry import Glob, KnownFailure
 from vllm_conformance.results.known.index import CaseIndex
 from vllm_conformance.results.known.triggers import Triggers
@@ -58,28 +59,19 @@ class KnownFailures:
         """Without the entries for an instruction set that the host lacks. One CPU name covers many of those."""
         return KnownFailures(entry for entry in self.entries if entry.applies_on(flags))
 
-    def judge(
-        self,
-        case_id: str,
-        status: str,
-        message: str,
-        vllm_version: str,
-        device: str,
-        today: date,
-        error: float | None = None,
-        culprits: Collection[str] = (),
-    ) -> Judgement:
+    def judge(self, case_id: str, ended: OutcomeRecord, vllm_version: str, device: str, today: date) -> Judgement:
+        status = ended.status
         if status in ("error", "unsupported"):
             return Judgement()
         matching = [entry for entry in self._matching(case_id) if entry.applies_to(vllm_version, device)]
-        matching = [entry for entry in matching if not entry.is_scope or entry.fits(status, message, None, culprits)]
+        matching = [entry for entry in matching if not (entry.is_scope and entry.other_kind(ended))]
         if not matching:
             return Judgement()
         if status == "pass":
             if all(entry.shipped for entry in matching):
                 return Judgement(fixed=matching[0].reason, link=matching[0].link)
             matching = [entry for entry in matching if not entry.shipped]
-        misfits = {entry: entry.misfit(status, message, error, culprits) for entry in matching}
+        misfits = {entry: entry.misfit(ended) for entry in matching}
         current = [entry for entry in matching if not entry.expired(today)]
         for entry in current:
             if status == "pass":
@@ -91,7 +83,7 @@ class KnownFailures:
             if status == "pass" or not misfits[entry]:
                 return Judgement(problem=_expiry(entry))
         # One that fails only by its size or its place says more than one with another signature.
-        entry = max(current or matching, key=lambda entry: not misfits[entry].startswith(entry.status))
+        entry = max(current or matching, key=lambda entry: entry.is_signed(ended))
         return Judgement(problem=f"another kind of failure: {entry.origin} expects {misfits[entry]}")
 
     def may_fail_after_boot(self, case_id: str, vllm_version: str, device: str) -> bool:
@@ -102,9 +94,8 @@ class KnownFailures:
         ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
         entries = [entry for entry in self.entries if entry.applies_to(vllm_version, device)]
         return Triggers(
-            case_id,
             tuple(entry for entry in entries if entry.triggers and any(map(entry.covers, ids))),
-            tuple(entry for entry in entries if entry.culprits and entry.covers(case_id)),
+            tuple(entry for entry in entries if entry.covers(case_id)),
         )
 
     def expired(self, backends: Collection[str], vllm_version: str, device: str, today: date) -> list[str]:
@@ -166,7 +157,7 @@ class KnownFailures:
 
 
 def _failed_as(entry: KnownFailure, case: Record) -> bool:
-    return entry.fits(case["status"], case["message"], None, case.get("culprits") or ())
+    return case["status"] == entry.status and not entry.other_kind(OutcomeRecord.of(case))
 
 
 def _cleared(entry: KnownFailure, case: Record) -> bool:

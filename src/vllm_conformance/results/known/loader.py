@@ -14,7 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.core.meetings import PARTS
+from vllm_conformance.core.meetings import OF_A_REQUEST, PARTS
 from vllm_conformance.core.spelling import require_known, suggestion
 from vllm_conformance.results.known.entry import Glob, KnownFailure, comparable
 from vllm_conformance.results.known.judge import KnownFailures
@@ -25,6 +25,7 @@ MAX_FILE_BYTES = 16 << 20
 _Text = Annotated[str, msgspec.Meta(description="text in quotes")]
 _Texts = Annotated[str | list[str], msgspec.Meta(description="text in quotes, or a list of such")]
 _OptionalText = Annotated[str | None, msgspec.Meta(description="text in quotes")]
+_Bound = Annotated[Annotated[float, msgspec.Meta(gt=0)] | None, msgspec.Meta(description="a number above 0")]
 
 
 class FailureTable(msgspec.Struct):
@@ -38,9 +39,9 @@ class FailureTable(msgspec.Struct):
     device: _OptionalText = None
     cpu_flag: _OptionalText = None
     trigger: _Texts = []
-    max_error: Annotated[Annotated[float, msgspec.Meta(gt=0)] | None, msgspec.Meta(description="a number above 0")] = (
-        None
-    )
+    max_error: _Bound = None
+    max_gap: _Bound = None
+    requests: _Text = ""
     place: _Text = ""
     culprits: _Texts = []
     # A date, with or without quotes.
@@ -110,6 +111,8 @@ def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
         signature=signatures[0],
         more_signatures=tuple(signatures[1:]),
         max_error=written.max_error,
+        max_gap=written.max_gap,
+        requests=_requests(written.requests),
         place=written.place.strip(),
         culprits=tuple(Glob(_filled("culprits", each)) for each in _listed(written.culprits)),
         reason=_filled("reason", written.reason),
@@ -127,8 +130,17 @@ def _listed(texts: str | list[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else texts
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^+,\s]+", text.lower().replace("_", "-"))
+
+
+def _requests(text: str) -> tuple[str, ...]:
+    require_known("kind of request", [word.lstrip("!") for word in _words(text)], OF_A_REQUEST)
+    return tuple(_words(text))
+
+
 def _trigger(text: str) -> frozenset[str]:
-    parts = [part.replace("_", "-") for part in re.findall(r"[^+,\s]+", _filled("trigger", text).lower())]
+    parts = _words(_filled("trigger", text))
     require_known("part of a trigger", parts or [text], PARTS)
     return frozenset(parts)
 

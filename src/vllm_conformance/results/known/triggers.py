@@ -12,24 +12,25 @@ from vllm_conformance.results.known.entry import KnownFailure
 
 @dataclass(frozen=True)
 class Triggers:
-    """The entries with a trigger that are in force in one case's cell."""
-
-    case_id: str
+    # The entries with a trigger that are in force in one case's cell, and all the entries that name that very case.
     entries: tuple[KnownFailure, ...] = ()
-    # The entries of this very case that name their culprits, and so need no trigger.
-    by_culprits: tuple[KnownFailure, ...] = ()
+    own: tuple[KnownFailure, ...] = ()
 
-    @property
-    def all(self) -> list[frozenset[str]]:
-        return [trigger for entry in self.entries for trigger in entry.triggers]
+    def among(self, features: Collection[str]) -> list[frozenset[str]]:
+        """Those that an engine with these features could set off. The smallest come first."""
+        every = {trigger for entry in self.entries for trigger in entry.triggers}
+        possible = (trigger for trigger in every if trigger.intersection(FEATURES) <= set(features))
+        return sorted(possible, key=lambda each: (len(each.intersection(FEATURES)), len(each), sorted(each)))
 
-    def shown_here(self, features: Collection[str]) -> list[frozenset[str]]:
-        """Those of entries that name this very case. Any other is shown by the cases that its entry names."""
-        own = (entry for entry in self.entries if entry.covers(self.case_id))
-        return [each for entry in own for each in entry.triggers if each.intersection(FEATURES) <= set(features)]
+    def is_shown_here(self, trigger: frozenset[str]) -> bool:
+        """Any other is shown by the cases that its entry names."""
+        return any(trigger in entry.triggers for entry in self.own)
+
+    def covers(self, failure: Outcome) -> bool:
+        return any(entry.fits(failure.record) for entry in self.own)
 
     def knows_culprits_of(self, failure: Outcome) -> bool:
-        return any(entry.fits(failure.status, str(failure), None, failure.culprits) for entry in self.by_culprits)
+        return any(entry.culprits and entry.fits(failure.record) for entry in self.own)
 
     def explain(self, failure: Outcome, present: Collection[str]) -> KnownFailure | None:
         set_off = (entry for entry in self.entries if any(each <= set(present) for each in entry.triggers))

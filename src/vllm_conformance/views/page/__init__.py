@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import heapq
 import html
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from string import Template
 from urllib.parse import quote
 
 from vllm_conformance.core.documents import converted
+from vllm_conformance.core.outcome_record import headline_of
 from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.reader import Report
-from vllm_conformance.results.records import Record, standing, to_json
+from vllm_conformance.results.records import STANDINGS, Record, standing, to_json
 from vllm_conformance.results.ruling import Ruling
 from vllm_conformance.results.text import printable
 from vllm_conformance.views.matrix import Matrix, matrices
@@ -24,22 +28,24 @@ from vllm_conformance.views.summary import terminal_summary
 from vllm_conformance.views.tables import tables
 
 _COPIED_FIELDS = ("id", "status", "reason", "problem", "reproduce", "seconds", "notes", "measurements")
+# The others are shown in brief, so that a page opens in about a second however large the report is.
+MOST_IN_FULL, FIRST_OF_A_CAUSE = 2000, 5
 
 
 def html_page(reports: Sequence[Report], ruling: Ruling, location: Path) -> str:
     """`location` is the folder that the page will lie in; links to logs are relative to it."""
     starts = [str(run["started"]) for report in reports for run in report.of_type("run") if "started" in run]
+    in_full = _in_full(reports)
     data = {
         "started": min(starts, default=""),
         "reports": len(reports),
         "answers": [asdict(answer) for answer in ruling.answers],
         "findings": [asdict(section) for section in ruling.sections],
         "backends": [_backend(matrix, reports) for matrix in matrices(reports)],
-        "cases": [case for report in reports for case in _cases(report, location)],
-        "passed": _passed_in_brief(reports),
+        "cases": [case for report in reports for case in _cases(report, location, in_full)],
+        "brief": _in_brief(reports, in_full),
         "tables": [asdict(table) for table in tables(reports)],
-        "cells": [cell for report in reports for cell in report.cells],
-        "boots": [boot for report in reports for boot in report.of_type("boot")],
+        **_engines(reports),
     }
     style, script = _asset("page.css"), _asset("plot.js") + _asset("page.js")
     return Template(_asset("page.html")).substitute(
@@ -65,21 +71,72 @@ def _backend(matrix: Matrix, reports: Sequence[Report]) -> Record:
     }
 
 
-def _cases(report: Report, location: Path) -> list[Record]:
+def _in_full(reports: Sequence[Report]) -> set[str]:
+    """The worst standings come first. Within each, every cause has a case before any has a second."""
+    explained = {each["case"] for report in reports for each in report.of_type("explanation")}
+    turns: Counter[object] = Counter()
+    ranked = []
+    for report in reports:
+        for case in (case for case in report.cases if not (report.is_brief and standing(case) == "pass")):
+            turns[cause := (standing(case), case.get("reason") or case.get("clause"), case.get("place"))] += 1
+            late = turns[cause] > FIRST_OF_A_CAUSE
+            ranked.append(
+                (case["id"] not in explained, late, STANDINGS.index(standing(case)), turns[cause], case["id"])
+            )
+    return {rank[-1] for rank in heapq.nsmallest(MOST_IN_FULL, ranked)}
+
+
+def _cases(report: Report, location: Path, in_full: Container[str]) -> list[Record]:
     folder = os.path.relpath(report.directory, location)
-    missing = [{"id": each, "status": "missing", "standing": "missing"} for each in report.missing]
     explained = {each["case"]: _explanation(each) for each in report.of_type("explanation")}
-    listed = (case for case in report.cases if not (report.is_brief and standing(case) == "pass"))
-    return [_case(case, folder) | explained.get(case["id"], {}) for case in listed] + missing
+    return [_case(case, folder) | explained.get(case["id"], {}) for case in report.cases if case["id"] in in_full]
 
 
-def _passed_in_brief(reports: Sequence[Report]) -> dict[str, list[str]]:
-    """By cell, the requirements alone."""
-    passed: dict[str, list[str]] = {}
-    for case in (case for report in reports if report.is_brief for case in report.cases if standing(case) == "pass"):
-        cell, _, requirement = case["id"].rpartition("/")
-        passed.setdefault(cell, []).append(sys.intern(requirement))
-    return passed
+def _in_brief(reports: Sequence[Report], in_full: Container[str]) -> list[Record]:
+    """What cases have in common stands once, with their requirements by cell."""
+    groups: defaultdict[tuple[str, ...], defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for report in reports:
+        briefs = [(each, ("missing", "missing", "", "")) for each in report.missing]
+        briefs += [
+            (case["id"], (case["status"], standing(case), printable(headline_of(case)), case.get("reason") or ""))
+            for case in report.cases
+            if case["id"] not in in_full
+        ]
+        for case_id, alike in briefs:
+            cell, _, requirement = case_id.rpartition("/")
+            groups[alike][cell].append(sys.intern(requirement))
+    names = ("status", "standing", "gist", "reason")
+    return [{"alike": dict(zip(names, alike, strict=True)), "cells": cells} for alike, cells in groups.items()]
+
+
+def _engines(reports: Sequence[Report]) -> Record:
+    """Engines are mostly alike, so each row of their tables stands once and they hold its number."""
+    rows: dict[str, int] = {}
+
+    def numbered(pairs: Iterable[tuple[str, object]]) -> list[int]:
+        return [rows.setdefault(to_json(pair), len(rows)) for pair in pairs]
+
+    boots = [
+        [boot["cell"], boot.get("setup"), bool(boot.get("resolved")), numbered(_settings(boot))]
+        for report in reports
+        for boot in report.of_type("boot")
+    ]
+    cells = [
+        [cell["cell"], cell.get("setup"), _rounded(cell.get("boot_seconds")), _step_times(cell)]
+        for report in reports
+        for cell in report.cells
+    ]
+    return {"rows": [json.loads(row) for row in rows], "boots": boots, "cells": cells}
+
+
+def _settings(boot: Record) -> Iterator[tuple[str, object]]:
+    for word, field in (("given", "arguments"), ("resolved", "resolved"), ("changed", "changes")):
+        yield from ((f"{word} {name}", value) for name, value in (boot.get(field) or {}).items())
+
+
+def _step_times(cell: Record) -> list[list[object]]:
+    steps = (cell.get("steps") or {}).items()
+    return [[traffic, _rounded(times.get("median")), _rounded(times.get("worst"))] for traffic, times in steps]
 
 
 def _explanation(record: Record) -> Record:
@@ -91,7 +148,7 @@ def _explanation(record: Record) -> Record:
 
 def _case(case: Record, folder: str) -> Record:
     shown = {name: case.get(name) for name in _COPIED_FIELDS}
-    shown |= {"standing": standing(case), "message": printable(case["message"])}
+    shown |= {"standing": standing(case), "message": printable(case["message"]), "gist": printable(headline_of(case))}
     if (case.get("link") or "").lower().startswith(("https://", "http://")):
         shown["link"] = case["link"]
     log = PurePosixPath(case.get("log") or "")

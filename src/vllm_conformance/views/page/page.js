@@ -22,7 +22,7 @@ function factTable(pairs) {
 }
 
 function searchedText(each) {
-  return (each.searched ??= `${each.id} ${each.status} ${each.message ?? ""} ${each.reason ?? ""}`.toLowerCase());
+  return (each.searched ??= `${each.id} ${each.status} ${each.message ?? each.gist ?? ""} ${each.reason ?? ""}`.toLowerCase());
 }
 
 function tally(cases) {
@@ -98,6 +98,7 @@ function caseBody(each) {
     each.reason && element("p", { className: "callout known" }, `Known failure: ${each.reason} `,
       each.link && element("a", { href: each.link, rel: "noreferrer" }, each.link)),
     each.standing === "missing" && element("p", {}, "Planned, but not in the report."),
+    each.brief && each.standing !== "missing" && element("p", { className: "quiet" }, "The details of this case are in results.jsonl."),
     each.message && element("pre", { className: "message" }, each.message),
     each.plot && errorPlot(each.plot),
     each.explanation && element("pre", { className: "explanation" }, each.explanation),
@@ -113,7 +114,7 @@ function caseBody(each) {
 
 function caseRow(each, scope) {
   const status = each.standing === "known" ? `known ${each.status}` : each.status;
-  const gist = each.problem || each.message?.trim().split("\n", 1)[0];
+  const gist = each.problem || each.gist;
   const name = scope && each.id !== scope ? each.id.slice(scope.length + 1) : each.id;
   const row = element("details", { className: "case", open: each.id === scope },
     element("summary", {},
@@ -126,24 +127,23 @@ function caseRow(each, scope) {
 }
 
 function timings(scope) {
-  const cells = scope ? report.cells.filter((cell) => within(cell.cell, scope)) : [];
-  const step = ([traffic, { median, worst }]) =>
+  const cells = scope ? report.cells.filter((cell) => within(cell[0], scope)) : [];
+  const step = ([traffic, median, worst]) =>
     [`${traffic} step`, `median ${figure(median * 1000)} ms, worst ${figure(worst * 1000)} ms`];
-  const table = (cell) => factTable([
-    ["engine", `${cell.cell} (${cell.setup ?? "plain"})`],
-    ["boot", `${figure(cell.boot_seconds)} s`],
-    ...Object.entries(cell.steps ?? {}).map(step),
+  const table = ([cell, setup, boot, steps]) => factTable([
+    ["engine", `${cell} (${setup ?? "plain"})`],
+    ["boot", `${figure(boot)} s`],
+    ...steps.map(step),
   ]);
   if (!cells.length) return [];
   return [element("details", {}, element("summary", { className: "quiet" }, "Boot and step times"), ...cells.map(table))];
 }
 
 function boots(scope) {
-  const booted = scope ? report.boots.filter((boot) => within(boot.cell, scope)) : [];
-  const rows = (kind, values) => Object.entries(values ?? {}).map(([name, value]) => [`${kind} ${name}`, value ?? "none"]);
-  const table = (boot) => factTable([
-    ["engine", `${boot.cell} (${boot.setup ?? "plain"})${boot.resolved ? "" : ", which did not boot"}`],
-    ...rows("given", boot.arguments), ...rows("resolved", boot.resolved), ...rows("changed", boot.changes),
+  const booted = scope ? report.boots.filter((boot) => within(boot[0], scope)) : [];
+  const table = ([cell, setup, didBoot, rows]) => factTable([
+    ["engine", `${cell} (${setup ?? "plain"})${didBoot ? "" : ", which did not boot"}`],
+    ...rows.map((number) => report.rows[number]).map(([name, value]) => [name, value ?? "none"]),
   ]);
   if (!booted.length) return [];
   return [element("details", {}, element("summary", { className: "quiet" }, "Engine arguments, and what the suite changed"), ...booted.map(table))];
@@ -184,8 +184,10 @@ function navigate() {
   byId("scope").scrollIntoView({ block: "nearest" });
 }
 
-for (const [cell, requirements] of Object.entries(report.passed)) {
-  for (const requirement of requirements) report.cases.push({ id: `${cell}/${requirement}`, status: "pass", standing: "pass" });
+for (const { alike: { status, standing, gist, reason }, cells } of report.brief) {
+  for (const [cell, requirements] of Object.entries(cells)) {
+    for (const requirement of requirements) report.cases.push({ id: `${cell}/${requirement}`, status, standing, gist, reason, brief: true });
+  }
 }
 report.cases.sort((one, other) => STANDINGS.indexOf(one.standing) - STANDINGS.indexOf(other.standing));
 

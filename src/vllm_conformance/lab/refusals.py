@@ -1,0 +1,71 @@
+"""Tells vLLM's refusal of something from an accident. A refusal is raised on purpose, and says that it is one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from vllm_conformance.core.errors import Unsupported
+from vllm_conformance.core.places import Thrown
+from vllm_conformance.core.unsupported import Reason, ruled_out
+from vllm_conformance.lab.spec import EngineSpec
+
+# vLLM's three ways of saying that it has no code for a model.
+NO_SUCH_ARCHITECTURE = re.compile(
+    r"Model architectures? \[?'?(\w+).{0,200}? (?:are not supported for now|was supported in vLLM until"
+    r"|is not supported in-tree anymore)"
+)
+# It then tries Transformers' own code, which only some models can lend.
+NO_FALLBACK = re.compile("does not dispatch through the Transformers attention interface")
+# And its ways of saying that it has no kernel for a quantised format on this device.
+NO_KERNEL = re.compile(
+    r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
+    r"|(?:The quantization method \S+|Quantization scheme) is not supported for the current GPU"
+    r"|No [\w ]+ MoE backend supports|GPTQ group activation ordering \S+ is no longer supported"
+    r"|torch\.\w+ is not supported for quantization method \w+"
+)
+NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
+# A shape that does not fit, or a weight that has no place, is no refusal.
+NOT_TO_BE_HAD = re.compile(
+    r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
+    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires Triton"
+    r"|Target model does not have 'model' attribute",
+    re.IGNORECASE,
+)
+VALIDATING = re.compile(r"_?(?:validate|verify)_")
+
+
+def _said(words: re.Pattern[str], thrown: Sequence[Thrown]) -> re.Match[str] | None:
+    return next(filter(None, (words.search(each.words) for each in thrown if each.on_purpose)), None)
+
+
+def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:
+    found = _said(NO_KERNEL, thrown)
+    return ruled_out(Reason.REFUSED, "the model's quantisation", found[0]) if found else None
+
+
+def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec) -> Unsupported | None:
+    """`thrown` are the exceptions that ended a boot."""
+    setup = spec.setup
+    if found := _said(NO_SUCH_ARCHITECTURE, thrown):
+        return ruled_out(Reason.RELEASE, f"architecture {found[1]}")
+    if _said(NO_FALLBACK, thrown):
+        return ruled_out(Reason.RELEASE, "code for the model, and cannot borrow Transformers'")
+    if "quantized" in spec.model.kinds and (refusal := missing_kernel(thrown)):
+        return refusal
+    if spec.dtype == "float16" and (found := _said(NO_FLOAT16, thrown)):
+        return ruled_out(Reason.REFUSED, "the dtype", f"{found[0]}.")
+
+    names = [feature.name for feature in setup.features]
+    if setup.may_be_refused or any(feature.needs for feature in setup.features):
+        what = " with ".join(names)
+    elif spec.model.moves_settings:
+        what = "a setting of the model"
+    else:
+        return None
+    # Where the declaration expects the feature, an assertion is no refusal.
+    takes_assertions = setup.may_be_refused or not names
+    for each in (each for each in thrown if each.on_purpose and (takes_assertions or each.kind != "AssertionError")):
+        if NOT_TO_BE_HAD.search(each.words) or (setup.combined and VALIDATING.match(each.origin.function)):
+            return ruled_out(Reason.REFUSED, what, f"{each.kind}: {each.words:.600}", culprits=names)
+    return None
