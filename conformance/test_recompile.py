@@ -150,7 +150,8 @@ def test_depth(engine, reference, workloads):
     own = [
         f"{layer.name} compiled {graph.function}; guard: {graph.cause}" for layer in repeats for graph in layer.graphs
     ]
-    require(not own, "Layers of one kind do not share their graphs.", *own[:4])
+    guards = (graph.cause for layer in repeats for graph in layer.graphs)
+    require(not own, "Layers of one kind do not share their graphs.", *own[:4], culprits=guards)
     require_whole(seen)
     witness("a kind of layer repeats", repeats)
     witness(

@@ -292,6 +292,8 @@ def test_route(server, reference, workloads, texts, variant):
             not added or prompt != counts[0] + added,
             "The route adds the tokenizer's special tokens to those of the chat template.",
             f"The server is wrong: {call} has {prompt} tokens in, and the template makes {counts[0]}.",
+            error=added,
+            limit=0,
         )
         require(
             is_text_of(text, done.tokens, texts.vocabulary)
@@ -306,6 +308,8 @@ def test_route(server, reference, workloads, texts, variant):
 @requirement("beam-search", variants=TEXT_ROUTES, setup=SERVER)
 def test_beam_search(server, reference, texts, variant):
     """Beam search MUST return the reference's beams, the best first, and their text without special tokens."""
+    if reference.logprobs_mode.endswith("logits"):
+        raise ruled_out(Reason.ARGUMENTS, "beam search, which adds up whatever `logprobs_mode` gives")
     width, vocabulary = 3, texts.vocabulary
 
     def searching(call, depth, **settings):

@@ -13,8 +13,8 @@ from vllm_conformance.planning.features import PLAIN, Setup
 COMBINED, LORA = Setup.of([features.DRAFT_MODEL], combined=True), Setup.of([features.LORA])
 
 
-def why(error, setup=PLAIN, model="llama", dtype="bfloat16", function="load", on_purpose=True):
-    thrown = Thrown(*error.split(": ", 1), CodeLine("model.py", 1, function), on_purpose)
+def why(error, setup=PLAIN, model="llama", dtype="bfloat16", function="load", file="/plugin/a.py", on_purpose=True):
+    thrown = Thrown(*error.split(": ", 1), CodeLine(file, 1, function), on_purpose)
     refusal = refusal_in([thrown], EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype, setup))
     return refusal and refusal.record.why
 
@@ -25,7 +25,8 @@ def why(error, setup=PLAIN, model="llama", dtype="bfloat16", function="load", on
         ("ValueError: Unsupported activation: relu. Only silu is supported for now.", {"model": "llama.relu"}),
         ("ValidationError: 1 error\n  Value error, This runner does not yet support: LoRA", {"setup": LORA}),
         ("NotImplementedError: LoRA is not supported for experts here", {"setup": LORA}),
-        ("AssertionError: All layers should share a group", {"setup": COMBINED, "function": "validate_groups"}),
+        ("AssertionError: All layers should share a group", {"setup": COMBINED, "function": "validate_groups", "file": "/vllm/a.py"}),
+        ("ValueError: No common block size for 128.", {"setup": COMBINED, "file": "/vllm/v1/worker/utils.py"}),
         ("ValidationError: 1 error\nmode\n  Input should be 'align' or 'none'", {"setup": COMBINED}),
         ("ValueError: torch.float16 is not supported for quantization method mxfp4.", {"model": "mxfp4-moe"}),
         ("ValueError: The model type 'gemma2' does not support float16.", {"dtype": "float16"}),
@@ -41,6 +42,7 @@ def test_what_is_turned_down_in_so_many_words_is_a_refusal(error, circumstances)
         ("ValueError: There is no module or parameter named 'lm_head'", {"model": "bloom.moved"}),
         ("AssertionError: ", {"model": "llama.moved"}),
         ("ValueError: the shapes differ", {"setup": COMBINED}),
+        ("ValueError: the shapes differ", {"setup": COMBINED, "file": "/vllm/model_executor/layers/linear.py"}),
         ("RuntimeError: \"addmm\" not implemented for 'Half'", {"setup": COMBINED, "on_purpose": False}),
         ("AssertionError: this layout is not supported", {"setup": LORA}),
         ("ValueError: max_num_seqs=1 is not supported", {"setup": Setup.of([features.ONE_SEQUENCE])}),

@@ -24,7 +24,7 @@ _DUMP = re.compile(r"Fatal Python error.*|Current thread 0x.*")
 # What vLLM puts before each line of a process or of a logged stack.
 _PREFIX = re.compile(r"^(?:\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?|ERROR [\d :-]+ \[\S+\] ?)+", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception))\b:? ?(.*(?:\n(?:\w+\n)?  .*)*)", re.MULTILINE)
-_STATEMENT = re.compile(r"\s*(?:raise|assert)\b")
+_RAISE = re.compile(r"\s*raise\b")
 
 
 class CodeLine(msgspec.Struct, frozen=True):
@@ -58,7 +58,7 @@ class Thrown(msgspec.Struct, frozen=True):
     @classmethod
     def _new(cls, kind: str, words: str, origin: CodeLine, source: str) -> Thrown:
         # pydantic raises what a configuration's validators have raised.
-        return cls(kind, words, origin, kind == "ValidationError" or bool(_STATEMENT.match(source)))
+        return cls(kind, words, origin, kind in ("ValidationError", "AssertionError") or bool(_RAISE.match(source)))
 
     def __str__(self) -> str:
         at = self.origin

@@ -110,8 +110,10 @@ class Combination:
                 return
         if whole in rungs and is_shown:
             evidence.meeting("right", trigger)
+        # An error near its bound may be hidden here, and show beside another feature. A crash is there or it is not.
+        may_be_gone = costs_a_pair and self.known.ends_the_engine(trigger)
         with evidence.aside():
-            if rungs and (not costs_a_pair or any(self._failure(names, kinds) for kinds in self._traffic(names))):
+            if rungs and (not may_be_gone or any(self._failure(names, kinds) for kinds in self._traffic(names))):
                 self._keep_apart(trigger)
 
     def _keep_apart(self, clash: Clash) -> None:
@@ -122,7 +124,7 @@ class Combination:
         of_traffic = {kind: name for name, kind in TRAFFIC_OF.items() if name in names}
         clashing = ({of_traffic.get(part, part) for part in clash} for clash in self._clashes)
         for pair in sorted({*map(frozenset, combinations(names, 2)), *map(frozenset, clashing)}, key=sorted):
-            if len(pair) == 2 and not any(pair <= parts for parts in self._met):
+            if len(pair) == 2 and pair.intersection(names) and not any(pair <= parts for parts in self._met):
                 evidence.meeting("apart", pair)
 
     def _traffic(self, names: Collection[str]) -> list[list[str]]:

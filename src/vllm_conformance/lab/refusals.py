@@ -28,8 +28,7 @@ NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
 # A shape that does not fit, or a weight that has no place, is no refusal.
 NOT_TO_BE_HAD = re.compile(
     r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
-    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires Triton"
-    r"|Target model does not have 'model' attribute",
+    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires Triton|Please set `",
     re.IGNORECASE,
 )
 VALIDATING = re.compile(r"_?(?:validate|verify)_")
@@ -37,6 +36,13 @@ VALIDATING = re.compile(r"_?(?:validate|verify)_")
 
 def _said(words: re.Pattern[str], thrown: Sequence[Thrown]) -> re.Match[str] | None:
     return next(filter(None, (words.search(each.words) for each in thrown if each.on_purpose)), None)
+
+
+def _finds_no_fit(thrown: Thrown) -> bool:
+    """vLLM's own code, as it fits features together, and before it builds or loads the model."""
+    at = thrown.origin
+    is_early = "/vllm/" in at.file and "/model_executor/" not in at.file
+    return is_early and (thrown.kind in ("ValueError", "AttributeError") or bool(VALIDATING.match(at.function)))
 
 
 def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:
@@ -66,6 +72,6 @@ def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec) -> Unsupported | None
     # Where the declaration expects the feature, an assertion is no refusal.
     takes_assertions = setup.may_be_refused or not names
     for each in (each for each in thrown if each.on_purpose and (takes_assertions or each.kind != "AssertionError")):
-        if NOT_TO_BE_HAD.search(each.words) or (setup.combined and VALIDATING.match(each.origin.function)):
+        if NOT_TO_BE_HAD.search(each.words) or (setup.combined and _finds_no_fit(each)):
             return ruled_out(Reason.REFUSED, what, f"{each.kind}: {each.words:.600}", culprits=names)
     return None

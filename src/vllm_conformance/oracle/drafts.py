@@ -89,6 +89,7 @@ def assert_drafts_right(completions: Sequence[Completion], leads: Sequence[Score
             f"Worst: output token {position} of {completion} was{'' if accepted else ' not'} draft {draft + 1}, "
             f"though the reference puts it {lead:.3g} {'below' if accepted else 'above'} the next; "
             f"rounding explains {doubt:.3g}.",
+            gap=lead,
         )
     evidence.witness(
         "the drafter was surely right and surely wrong in each place; it was so "

@@ -35,6 +35,7 @@ BOOTSTRAP = (
     "from vllm_conformance.process.launcher import main; main(sys.argv[2], *map(int, sys.argv[3:5]), sys.argv[5])"
 )
 COMPILERS = ("ninja", "nvcc", "hipcc", "icpx", "cc1plus", "ptxas")
+OUT_OF_MEMORY = "out of memory"
 PLAIN_LAUNCHER = "vllm_conformance.process.launcher:LauncherService"
 
 
@@ -46,6 +47,7 @@ class Peer:
     def __init__(self, connection: Connection, log: Path) -> None:
         self.connection = connection
         self.log = log
+        self._kills = _kills_for_memory()
 
     def exit_status(self) -> int | None:
         raise NotImplementedError
@@ -102,7 +104,14 @@ class Peer:
         if status is not None and status < 0:
             how = signal.strsignal(-status) or f"signal {-status}"
         hint = " Linux sends that signal when the host runs out of memory." if status == -signal.SIGKILL else ""
-        return Crash("The engine's process died.", f"Cause: {how}.{hint}")
+        culprit = OUT_OF_MEMORY if hint and _kills_for_memory() > self._kills else how
+        return Crash("The engine's process died.", f"Cause: {how}.{hint}", culprits=(culprit,))
+
+
+def _kills_for_memory() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return int(re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)[0])
+    return 0
 
 
 def _runs_a_compiler(pid: int) -> bool:

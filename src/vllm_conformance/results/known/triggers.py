@@ -26,6 +26,9 @@ class Triggers:
         """Any other is shown by the cases that its entry names."""
         return any(trigger in entry.triggers for entry in self.own)
 
+    def ends_the_engine(self, trigger: frozenset[str]) -> bool:
+        return all(entry.status != "fail" for entry in self.entries if trigger in entry.triggers)
+
     def covers(self, failure: Outcome) -> bool:
         return any(entry.fits(failure.record) for entry in self.own)
 
