@@ -25,7 +25,10 @@ def why(error, setup=PLAIN, model="llama", dtype="bfloat16", function="load", fi
         ("ValueError: Unsupported activation: relu. Only silu is supported for now.", {"model": "llama.relu"}),
         ("ValidationError: 1 error\n  Value error, This runner does not yet support: LoRA", {"setup": LORA}),
         ("NotImplementedError: LoRA is not supported for experts here", {"setup": LORA}),
-        ("AssertionError: All layers should share a group", {"setup": COMBINED, "function": "validate_groups", "file": "/vllm/a.py"}),
+        (
+            "AssertionError: All layers should share a group",
+            {"setup": COMBINED, "function": "validate_groups", "file": "/vllm/a.py"},
+        ),
         ("ValueError: No common block size for 128.", {"setup": COMBINED, "file": "/vllm/v1/worker/utils.py"}),
         ("ValidationError: 1 error\nmode\n  Input should be 'align' or 'none'", {"setup": COMBINED}),
         ("ValueError: torch.float16 is not supported for quantization method mxfp4.", {"model": "mxfp4-moe"}),
