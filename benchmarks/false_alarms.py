@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.lab.host import Host
+from vllm_conformance.pool.host import Host
 from vllm_conformance.results.reader import read_report
 
 MODELS = ("llama", "mixtral", "granitemoehybrid-uncached")

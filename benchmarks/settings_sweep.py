@@ -22,10 +22,10 @@ from sweep import CAUSES, shared_types, tomllib
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.lab.host import Host
 from vllm_conformance.models.catalogue import built_in_models, find_model
 from vllm_conformance.models.child import configs, shrinking
 from vllm_conformance.models.recipes import Model, Recipe
+from vllm_conformance.pool.host import Host
 from vllm_conformance.results.reader import read_report
 
 OUTCOMES = {"pass": "followed", "unsupported": "refused", "fail": "not followed", "error": "not judged"}

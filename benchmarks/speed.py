@@ -8,17 +8,19 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
 
-from vllm_conformance.core.paths import FIXTURES, cache_root
+from vllm_conformance.core.cases import PROFILES
+from vllm_conformance.core.paths import FIXTURES, REPORTS, cache_root
 from vllm_conformance.engine.environment import FORCED
-from vllm_conformance.lab.lab import Lab, Settings
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
+from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.results.reader import read_report
+from vllm_conformance.specs.spec import EngineSpec
 
 MODELS = ("llama", "qwen2", "mistral", "gemma2")
 SUITE = (sys.executable, "-m", "vllm_conformance")
@@ -39,26 +41,26 @@ def seconds(*command, env=None):
 
 
 def peak_gibibytes(*command):
-    """Of the command and all its children together."""
+    """Of the command and all its children together. A page that forks share counts once."""
     run, peak = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL), 0
     while run.poll() is None:
         try:
-            peak = max(peak, sum(each.memory_info().rss for each in (run, *run.children(recursive=True))))
-        except psutil.NoSuchProcess:
+            peak = max(peak, sum(each.memory_full_info().pss for each in (run, *run.children(recursive=True))))
+        except (psutil.NoSuchProcess, psutil.AccessDenied):
             continue
-        time.sleep(0.25)
-    if run.returncode:
+        time.sleep(2)
+    if run.returncode > 1:
         raise subprocess.CalledProcessError(run.returncode, command)
     return peak / 2**30
 
 
 def tiny_llama():
     case = plan(Selection("smoke", ("cpu",)))[0]
-    lab = Lab(Settings(), print)
+    pool = EnginePool(Settings(), print)
     try:
-        return lab.reference(EngineSpec(case.backend, case.model, case.mode, case.dtype)).checkpoint.path
+        return pool.reference(EngineSpec(case.backend, case.model, case.mode, case.dtype)).checkpoint.path
     finally:
-        lab.close()
+        pool.close()
 
 
 def print_breakdown(folder):
@@ -89,14 +91,30 @@ def print_breakdown(folder):
             print(f"    {count} of {cell}, {setup}")
 
 
-def compare_with_baseline(scratch):
+@cache
+def one_test(scratch):
+    """The unit of every ratio. The first of two runs fills the caches."""
     (scratch / "one_test.py").write_text(ONE_TEST)
     environment = os.environ | FORCED | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    one_test = (sys.executable, scratch / "one_test.py", tiny_llama())
+    command = (sys.executable, scratch / "one_test.py", tiny_llama())
+    unit = min(seconds(*command, env=environment) for _ in range(2))
+    print(f"One engine for one test: {unit:.1f} s", flush=True)
+    return unit
+
+
+def time_profile(scratch, name):
+    unit, report = one_test(scratch), Path(REPORTS, name)
+    shutil.rmtree(cache_root())
+    began = time.monotonic()
+    memory = peak_gibibytes(*SUITE, "run", "--backend=cpu", f"--profile={name}", "--overwrite", "--report", report)
+    spent = time.monotonic() - began
+    print(f"{name}, cold: {spent / unit:.1f} tests ({spent / 60:.1f} min), in at most {memory:.1f} GiB")
+    print_breakdown(report)
+
+
+def compare_with_baseline(scratch):
+    baseline = one_test(scratch)
     cells = (*EAGER, *(f"--model={model}" for model in MODELS), "--report", scratch / "cells")
-    # The first of each pair fills the caches.
-    baseline = min(seconds(*one_test, env=environment) for _ in range(2))
-    print(f"One engine for one test: {baseline:.1f} s")
     seconds(*cells, "--check=parity.decode")
     shutil.rmtree(cache_root() / "scores")
     for scores in ("scored anew", "warm"):
@@ -115,12 +133,6 @@ def compare_builds(scratch):
     shutil.rmtree(cache_root() / "builds")
     new = boot_seconds()
     print(f"A compiling boot: {cold:.0f} s cold; {new / cold:.2f} of that on a new build, and {warm / cold:.2f} warm")
-
-
-def time_smoke(scratch):
-    environment = os.environ | {"VC_CACHE": str(scratch / "smoke")}
-    for caches in ("cold", "warm"):
-        print(f"Smoke, {caches}: {seconds(*SUITE, 'run', '--backend=cpu', '--profile=smoke', env=environment):.0f} s")
 
 
 def time_commands(scratch):
@@ -160,7 +172,7 @@ def compare_sizes(scratch, few=3, many=30):
 MEASURES = {
     "cells": compare_with_baseline,
     "builds": compare_builds,
-    "smoke": time_smoke,
+    **{name: partial(time_profile, name=name) for name in PROFILES},
     "commands": time_commands,
     "sizes": compare_sizes,
 }
@@ -177,7 +189,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VC_CACHE"] = str(Path(scratch, "cache"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Bytecode is one of the warm caches.
-        for name in arguments.only or MEASURES:
+        for name in arguments.only or [name for name in MEASURES if name != "release"]:
             MEASURES[name](Path(scratch))
 
 

@@ -18,7 +18,7 @@ from serving import served
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.lab.host import Host
+from vllm_conformance.pool.host import Host
 from vllm_conformance.results.reader import read_report
 
 REAL_STALL = "latency.first-logprobs"

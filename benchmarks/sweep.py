@@ -19,7 +19,7 @@ from typing import Any
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import FORCED, base_environment
-from vllm_conformance.lab.host import Host
+from vllm_conformance.pool.host import Host
 from vllm_conformance.results.reader import read_report
 
 if sys.version_info >= (3, 11):

@@ -118,7 +118,7 @@ def test_around(engine, reference, workloads, variant):
     serve_batches_of(engine, reference, workloads, sizes)
 
 
-@requirement("configured", inside=True, costly=True)
+@requirement("configured", inside=True)
 def test_configured(engine, reference, workloads):
     """Every row MUST be right in the engine's largest batch, and at and just past the sizes of its captured graphs."""
     most = engine.facts.max_sequences
@@ -130,7 +130,7 @@ def test_configured(engine, reference, workloads):
     serve_batches_of(engine, reference, workloads, sizes)
 
 
-@requirement("max-num-seqs-1", setup=features.ONE_SEQUENCE, costly=True)
+@requirement("max-num-seqs-1", setup=features.ONE_SEQUENCE)
 def test_max_num_seqs_1(engine, reference, workloads):
     """With `max_num_seqs=1`, the engine MUST boot, and MUST serve queued requests correctly."""
     lengths = (9, 1, near_block_end(engine), 210)

@@ -1,7 +1,7 @@
 """Features that are right one by one are right together.
 
-In `standard`, each feature meets each other, each trait of a model and each mode in some engine. In `release`, each
-three of them do. The name of a requirement lists its engine's features.
+In `standard`, each feature meets each other in some engine. In `release`, each three features or traits of a
+model do. The name of a requirement lists its engine's features.
 """
 
 from vllm_conformance.api import Combination, combinations, requirement
@@ -13,8 +13,7 @@ SETUPS = combinations.setups()
     "with",
     variants=SETUPS,
     setup=SETUPS,
-    where=combinations.is_planned,
-    cells=combinations.is_planned_in_mode,
+    where=combinations.is_a_row,
     inside=True,
 )
 def test_together(engine, workloads, variant, known_triggers, run_options):

@@ -33,7 +33,7 @@ ROWS = (256, 512)
 
 def long_requests(engine, workloads, decode=DECODE, **settings):
     """One text, cut just before each power of two and at the engine's limit. The longest request comes last."""
-    asked, length = engine.facts.asked["max_model_len"], engine.length
+    asked, length = engine.facts.asked["max_model_len"], workloads.longest
     if length < SHORTEST and (asked < SHORTEST or not engine.facts.ranks):
         raise ruled_out(Reason.SIZE, f"a long context: it takes {length} tokens")
     require(
@@ -132,11 +132,10 @@ def test_full_cache(engine, reference, workloads):
     setup={"long": LARGE, "large-batch": LARGE, "full-cache": SCARCE},
     stage=Stage.UNTOUCHED_ENGINE,
     inside=True,
-    costly=True,
 )
 def test_recompile(engine, workloads, variant):
     """Once a small batch has been served, these shapes MUST compile nothing: the warmup's buckets reach them."""
-    engine.require_warmup()
+    engine.inside.require_warmup()
     if variant == "long":
         batches = [[request] for request in long_requests(engine, workloads, decode=16)]
     else:
@@ -144,10 +143,10 @@ def test_recompile(engine, workloads, variant):
     # What a kind of request compiles at any size is for `recompile` to report.
     for rows in (1, 5):
         engine.generate([Request(request.prompt[:9], **request.settings()) for request in batches[0][:rows] * 2][:rows])
-    engine.compilations()
+    engine.inside.compilations()
     for batch in batches:
         if variant == "large-batch":
             serve_together(engine, batch)
         else:
             engine.generate(batch, keep_prefixes=True)
-    assert_nothing_compiled(engine.compilations(), "Large shapes compiled", engine.blind_probes)
+    assert_nothing_compiled(engine.inside.compilations(), "Large shapes compiled", engine.inside.blind_probes)

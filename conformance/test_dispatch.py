@@ -3,33 +3,39 @@
 from itertools import zip_longest
 from pathlib import Path
 
-from vllm_conformance.api import Setup, measure, require, requirement, scan_paths, witness
+from vllm_conformance.api import Setup, Stage, measure, require, requirement, scan_paths, witness
 
 # The check wraps the layers itself, between two passes of one engine.
-UNWRAPPED = Setup("unwrapped", uncompiled=True)
+UNWRAPPED = Setup("unwrapped", borrowed=True)
 # Relative; a backend whose own passes differ gets this multiple of that difference.
 SAME_OUTPUT = 1e-6
 REPEAT_MULTIPLE = 4
 
 
 @requirement(
-    "layers", setup=UNWRAPPED, needs=["torch-layers"], inside=True, where=lambda scope: bool(scope.mode.regional)
+    "layers",
+    setup=UNWRAPPED,
+    stage=Stage.ENDS_ENGINE,
+    needs=["torch-layers"],
+    inside=True,
+    where=lambda scope: bool(scope.mode.regional),
 )
 def test_layers(engine, workloads):
     """Wrapped as Gaudi's regional compilation wraps them, all layers MUST run, in order, with the same output."""
-    assert_wrapping_changes_nothing(engine.try_wrapping(workloads.request(20, 3)))
+    assert_wrapping_changes_nothing(engine.inside.try_wrapping(workloads.request(20, 3)))
 
 
 @requirement(
     "vision-tower",
     setup=UNWRAPPED,
+    stage=Stage.ENDS_ENGINE,
     needs=["torch-layers"],
     inside=True,
     where=lambda scope: bool(scope.mode.regional) and "vision" in scope.model.kinds,
 )
 def test_vision_tower(engine, pictures):
     """Wrapped in the same way, all layers of a vision tower MUST run, in order, with the same output."""
-    trial = engine.try_wrapping(pictures.request(4, pictures.new(), 3, max_tokens=2, logprobs=None))
+    trial = engine.inside.try_wrapping(pictures.request(4, pictures.new(), 3, max_tokens=2, logprobs=None))
     assert_wrapping_changes_nothing(trial)
     witness("two lists of layers ran", len({call.name.rpartition(".")[0] for call in trial.plain}) > 1)
 
@@ -70,21 +76,21 @@ def assert_wrapping_changes_nothing(trial):
 
 
 def once_a_backend(scope):
-    """Source takes too long to read for a smoke test, and `installed-source` covers that of the other models."""
-    return bool(scope.mode.regional) and scope.model.name == "llama" and scope.profile != "smoke"
+    """`installed-source` covers the source of the other models."""
+    return bool(scope.mode.regional) and scope.model.name == "llama"
 
 
 @requirement("source", where=once_a_backend, needs=["torch-layers"], inside=True)
 def test_source(engine):
     """The code that serves the model, be it vLLM's, a plugin's or Transformers', MUST NOT test a layer's class."""
-    engine.require_model()
+    engine.inside.require_model()
     assert_no_class_test(map(Path, engine.facts.ranks[0].model_files))
 
 
 @requirement("installed-source", where=once_a_backend, inside=True)
 def test_installed_source(engine):
     """The models of the installed vLLM and its platform plugin MUST NOT test the class of a wrapped layer."""
-    assert_no_class_test(engine.model_sources)
+    assert_no_class_test(engine.inside.model_sources)
 
 
 def assert_no_class_test(paths):

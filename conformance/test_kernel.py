@@ -30,7 +30,7 @@ ON_LLAMA = {
 
 
 def judge(engine, workloads, operator):
-    assert_operator_right(engine.try_operator(operator, workloads.between(0, 2**30)))
+    assert_operator_right(engine.inside.try_operator(operator, workloads.between(0, 2**30)))
 
 
 @requirement(
@@ -38,7 +38,6 @@ def judge(engine, workloads, operator):
     variants=["norm", "activation", "rotary", "odd-rotary", "linear", "experts", "vocabulary"],
     setup=BENCH,
     # A model that Transformers' code serves has vLLM's attention, norms and linear layers, but its own RoPE.
-    smoke=["rotary"],
     **ON_LLAMA,
 )
 def test_shapes(engine, workloads, variant):
@@ -91,7 +90,7 @@ def test_attention(engine, workloads, variant):
     if int(variant) not in (engine.backend.limits.head_sizes or [int(variant)]):
         raise ruled_out(Reason.DECLARED, f"head size {variant}")
     lengths = [length for length in PROMPTS if length + DECODE <= workloads.reach]
-    samples = engine.try_attention(
+    samples = engine.inside.try_attention(
         [Request((3 + row,) * length, DECODE, arrives=row) for row, length in enumerate(lengths)]
     )
     shape = "{} heads of size {size}, {} KV heads".format(*ATTENTION[variant][:2], size=variant)

@@ -43,7 +43,7 @@ def survey(engine, workloads):
     """Every kind in a fixed order, so that no selection changes what is seen."""
 
     def send():
-        engine.untouched()
+        engine.boot.untouched()
         served = engine.server.metrics().get("vllm:request_success", 0)
         shapes = [shape for shape in SHAPES if shape[1] + shape[2] <= engine.facts.max_length]
         timings = {}
@@ -52,7 +52,7 @@ def survey(engine, workloads):
             timings["later", kind] = [time_shape(engine.server, workloads, kind, *shape) for shape in shapes]
         return served, timings
 
-    engine.require_warmup()
+    engine.inside.require_warmup()
     return engine.once("timings", send)
 
 

@@ -91,7 +91,7 @@ def test_reloaded(engine, reference, workloads):
     [old] = adapters(reference, 41)
     prompts = short_prompts(workloads)
     serve(engine, reference, workloads, prompts, [[None], [old]])
-    engine.remove_adapter(old)
+    engine.inside.remove_adapter(old)
     serve(engine, reference, workloads, prompts, [[reference.adapter(old.name, old.id, seed=42)], [None]])
 
 
@@ -134,7 +134,7 @@ def test_mode(engine, reference, workloads):
     """With LoRA on, the requested mode MUST still serve the requests."""
     [adapter] = adapters(reference, 81)
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches(adapter=adapter)]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
     prompts = short_prompts(workloads)
     plain, adapted = (engine.generate([Request(each, 10, adapter=own) for each in prompts]) for own in (None, adapter))
     require(

@@ -17,7 +17,7 @@ from vllm_conformance.api import (
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
 
 
 @requirement("images", inside=True, where=for_models_that_are("vision"))
@@ -25,14 +25,14 @@ def test_images(engine, pictures):
     """With images too, the language model MUST run in the requested mode or a declared fallback."""
     batches = [[pictures.request(3, pictures.new(), 2, logprobs=None) for _ in range(rows)] for rows in (1, 3)]
     assert_mode_ran(
-        [engine.generate(batch, watch=True) for batch in batches], engine.backend, engine.mode, engine.served_traits
+        [engine.generate(batch, watch=True) for batch in batches], engine.backend, engine.mode, engine.traits
     )
 
 
 @requirement("dtype", inside=True)
 def test_dtype(engine):
     """The engine's configuration, and the weights on every rank, MUST have the requested dtype."""
-    engine.require_model()
+    engine.inside.require_model()
     found = {"the configuration": engine.facts.dtype}
     found |= {f"rank {index}": rank.dtype for index, rank in enumerate(engine.facts.ranks) if rank.dtype}
     wrong = [f"{where} has {dtype}, not {engine.dtype}." for where, dtype in found.items() if dtype != engine.dtype]
@@ -45,10 +45,10 @@ def test_backend(engine):
     """Every rank MUST run on the requested backend's platform, with its weights on that backend's device."""
     backend = engine.backend
     if backend.device_type:
-        engine.require_model()
+        engine.inside.require_model()
     for index, rank in enumerate(engine.facts.ranks):
         require(
-            set(backend.platforms or [engine.platform]) & set(rank.platform_classes)
+            set(backend.platforms or [engine.inside.platform]) & set(rank.platform_classes)
             and (None in (backend.device_type, rank.device_type) or backend.device_type == rank.device_type),
             "The engine serves on another backend.",
             f"Rank {index} runs on {rank.platform_classes[0]}, its weights on {rank.device_type}, not {backend.name}.",
@@ -59,7 +59,7 @@ def test_backend(engine):
 @requirement("arguments", inside=True)
 def test_arguments(engine):
     """An argument that the engine accepts MUST be in force, with the value that it was given, on every rank."""
-    kept, overridden, hidden = engine.arguments_in_force()
+    kept, overridden, hidden = engine.inside.arguments_in_force()
     if hidden:
         note(f"the configuration does not show {', '.join(sorted(hidden))}")
     measure("arguments judged", len(kept) + len(overridden))

@@ -29,7 +29,7 @@ def served_right(engine, reference, requests, **how):
     return audit
 
 
-@requirement("single", where=SEES, inside=True, smoke=True)
+@requirement("single", where=SEES, inside=True)
 def test_single(engine, reference, pictures):
     """A request with one image MUST be right, and another image under the same text MUST give its own answer."""
     before, after = pictures.text(5), pictures.text(2)
@@ -111,7 +111,7 @@ def test_server(server, reference, pictures):
     assert_answered_right(server, reference, batches)
 
 
-@requirement("server-race", where=lambda scope: SEES(scope) and scope.profile == "release", setup=IMAGE_SERVER)
+@requirement("server-race", where=SEES, setup=IMAGE_SERVER)
 def test_server_race(server, reference, pictures):
     """Requests that bring the same new images at the same moment MUST all be answered right."""
     rounds = ([pictures.new(size) for size in IMAGE_SIZES[:3]] for _ in range(RACES))

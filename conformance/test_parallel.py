@@ -13,7 +13,6 @@ from vllm_conformance.api import (
     require,
     requirement,
     serve_together,
-    shipped_mode,
 )
 
 TP2, PP2, DP2, EP = deployments.TWO_RANKS, deployments.TWO_STAGES, deployments.TWO_REPLICAS, deployments.SPLIT_EXPERTS
@@ -43,8 +42,7 @@ def can_be_split_so(scope):
         deployments.FOUR_RANKS: config is None or config.get("num_attention_heads", 4) % 4 == 0,
         deployments.RAY: config is None or not any("experts" in name for name in config),
     }
-    few = Setup.of(features).devices <= 2 or scope.profile == "release"
-    return few and all(needs.get(feature, True) for feature in features)
+    return all(needs.get(feature, True) for feature in features)
 
 
 def uneven_traffic(workloads):
@@ -85,20 +83,20 @@ def test_sampling(engine, reference, workloads):
 def test_mode(engine, workloads):
     """The requested mode MUST serve the requests on both ranks."""
     runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
 
 
 @requirement("recompile", setup=features.TWO_RANKS, stage=Stage.UNTOUCHED_ENGINE, inside=True)
 def test_recompile(engine, workloads):
     """After warmup, new batch sizes, sampling and penalties MUST compile nothing on either rank."""
-    engine.require_warmup()
-    engine.untouched()
+    engine.inside.require_warmup()
+    engine.boot.untouched()
     for rows in (1, 2, 9, 17):
         engine.generate([workloads.request(2 + 5 * row, 6, **SETTINGS[(rows + row) % 4]) for row in range(rows)])
-    assert_nothing_compiled(engine.compilations(), "Two ranks compiled", engine.blind_probes)
+    assert_nothing_compiled(engine.inside.compilations(), "Two ranks compiled", engine.inside.blind_probes)
 
 
-@requirement("layout", variants=LAYOUTS, setup=LAYOUTS, where=can_be_split_so, cells=shipped_mode, inside=True)
+@requirement("layout", variants=LAYOUTS, setup=LAYOUTS, where=can_be_split_so, inside=True)
 def test_layout(engine, reference, workloads):
     """Split by tensors, stages, experts or context, the model MUST match the reference, and every rank MUST serve."""
     runs = [engine.generate(batch) for batch in uneven_traffic(workloads)]
@@ -111,7 +109,6 @@ def test_layout(engine, reference, workloads):
     variants=REPLICATED,
     setup={name: Setup.of(features, served=True) for name, features in REPLICATED.items()},
     where=can_be_split_so,
-    cells=shipped_mode,
 )
 def test_replicas(engine, reference, workloads):
     """A data-parallel server MUST match the reference while a replica is idle and while all are busy, and use each."""

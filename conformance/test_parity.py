@@ -78,4 +78,6 @@ def test_eager(engine, workloads):
     """A mode MUST be as close to the reference as eager is, and MUST agree with eager where their contexts agree."""
     requests = across_edges(engine, workloads)
     audit = audited(engine, requests)
-    assert_agrees_with_baseline(audit, audited(engine.baseline, requests), engine.mode.name, engine.backend.baseline)
+    assert_agrees_with_baseline(
+        audit, audited(engine.boot.baseline(), requests), engine.mode.name, engine.backend.baseline
+    )

@@ -53,13 +53,13 @@ def skip_text_and_image(engine):
         raise ruled_out(Reason.RELEASE, "compilation or cache for a model that embeds both texts and images")
 
 
-@requirement("alone", where=POOLS, inside=True, smoke=True)
+@requirement("alone", where=POOLS, inside=True)
 def test_alone(engine, reference, workloads):
     """Each prompt's vector MUST match the fp32 reference within the dtype's own noise."""
     assert_pooled_right(engine, reference, [[each] for each in unequal(engine, workloads)])
 
 
-@requirement("batch", where=POOLS, inside=True, smoke=True)
+@requirement("batch", where=POOLS, inside=True)
 def test_batch(engine, reference, workloads):
     """In a batch of unequal lengths, each prompt MUST be pooled over its own tokens and no others."""
     [run] = assert_pooled_right(engine, reference, [unequal(engine, workloads)])
@@ -122,7 +122,7 @@ def test_images(engine, reference, workloads, pictures):
     assert_pooled_right(engine, reference, [images[:1], mixed])
 
 
-@requirement("mode", where=OF_TEXT, inside=True, smoke=True)
+@requirement("mode", where=OF_TEXT, inside=True)
 def test_mode(engine, workloads):
     """Every step MUST run in the requested mode."""
     skip_text_and_image(engine)
@@ -132,13 +132,13 @@ def test_mode(engine, workloads):
     assert_pooled_in_mode([engine.pool(batch, watch=True) for batch in batches], engine.mode)
 
 
-@requirement("recompile", where=OF_TEXT, inside=True, stage=Stage.UNTOUCHED_ENGINE, smoke=True)
+@requirement("recompile", where=OF_TEXT, inside=True, stage=Stage.UNTOUCHED_ENGINE)
 def test_recompile(engine, workloads):
     """After warmup, new batch sizes and new lengths MUST compile nothing."""
     skip_text_and_image(engine)
-    engine.require_warmup()
-    engine.untouched()
+    engine.inside.require_warmup()
+    engine.boot.untouched()
     requests = unequal(engine, workloads)
     for size in (1, 2, 3, 9, len(requests)):
         engine.pool([replace(each, activated=bool(size % 2)) for each in requests[-size:]])
-    assert_nothing_compiled(engine.compilations(), "Pooling compiled", engine.blind_probes)
+    assert_nothing_compiled(engine.inside.compilations(), "Pooling compiled", engine.inside.blind_probes)

@@ -19,7 +19,7 @@ def note_kernels(engine):
     note(f"served by {engine.facts.resolved()['quantized_kernels'] or 'kernels that the engine does not show'}")
 
 
-@requirement("parity", where=QUANTIZED, smoke=True)
+@requirement("parity", where=QUANTIZED)
 def test_parity(engine, reference, workloads):
     """The logprobs MUST match a reference that holds the dequantised weights and rounds inputs as the scheme does."""
     settings = workloads.logprobs(prompt=True)

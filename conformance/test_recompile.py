@@ -51,12 +51,12 @@ def traffic(engine, workloads, kind):
 
 def survey(engine, workloads):
     """Send every kind in a fixed order to an untouched engine, so that no selection changes what is seen."""
-    engine.require_warmup()
-    engine.require_probes()
+    engine.inside.require_warmup()
+    engine.inside.require_probes()
     regional = engine.mode.regional and not any(rank.model_out_of_reach for rank in engine.facts.ranks)
 
     def send():
-        engine.untouched()
+        engine.boot.untouched()
         seen = {"limit hits": set(), "layers": [], "failure": None}
         for kind in (*KINDS, MORE_LOGPROBS) if stands_for_the_rest(engine) else KINDS:
             phases = traffic(engine, workloads, kind)
@@ -64,14 +64,14 @@ def survey(engine, workloads):
                 for phase, batches in phases.items():
                     for batch in batches:
                         serve_together(engine, batch)
-                    seen[kind, phase] = engine.compilations()
+                    seen[kind, phase] = engine.inside.compilations()
                     # Read at once, since a later crash would take them along.
-                    seen["limit hits"].update(engine.cache_limit_hits())
-                    seen["layers"] += [engine.layers()] if regional else []
+                    seen["limit hits"].update(engine.inside.cache_limit_hits())
+                    seen["layers"] += [engine.inside.layers()] if regional else []
             except EngineFailure as failure:
                 seen |= {(kind, phase): failure for phase in phases if (kind, phase) not in seen}
                 seen["failure"] = failure
-        seen["blind probes"] = engine.blind_probes()
+        seen["blind probes"] = engine.inside.blind_probes()
         return seen
 
     return engine.once("compilations", send)
@@ -117,13 +117,13 @@ def warms_up_its_own_images(scope):
 @requirement("image-sizes", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=warms_up_its_own_images)
 def test_image_sizes(engine, workloads, pictures):
     """Once text has been served, images of new sizes and in new numbers MUST compile nothing."""
-    engine.require_warmup()
+    engine.inside.require_warmup()
     for batch in traffic(engine, workloads, "plain")["later"]:
         serve_together(engine, batch)
-    engine.compilations()
+    engine.inside.compilations()
     for count, size in enumerate(IMAGE_SIZES):
         engine.generate([pictures.request(3, *(pictures.new(size) for _ in range(1 + count % 2)), 2, logprobs=None)])
-    assert_nothing_compiled(engine.compilations(), "New image sizes compiled", engine.blind_probes)
+    assert_nothing_compiled(engine.inside.compilations(), "New image sizes compiled", engine.inside.blind_probes)
 
 
 def watches_dynamo(scope):
@@ -136,14 +136,14 @@ def test_cache_limit(engine, workloads):
     seen = survey(engine, workloads)
     require(not seen["limit hits"], "Dynamo's cache limit was reached.", *sorted(seen["limit hits"])[:4])
     require_whole(seen)
-    witness("the probe sees the limit when it is forced", engine.sees_cache_limit())
+    witness("the probe sees the limit when it is forced", engine.inside.sees_cache_limit())
 
 
 @requirement("depth", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=lambda scope: bool(scope.mode.regional))
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
     seen = survey(engine, workloads)
-    engine.require_model()
+    engine.inside.require_model()
     layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
     repeats = repeated_layers(layers, reference.checkpoint.layer_types)
     measure("graphs", sum(len(layer.graphs) for layer in layers))
@@ -156,5 +156,5 @@ def test_depth(engine, reference, workloads):
     witness("a kind of layer repeats", repeats)
     witness(
         "the layers were compiled one by one",
-        engine.backend.fallback(engine.mode, engine.served_traits) or any(layer.graphs for layer in layers),
+        engine.backend.fallback(engine.mode, engine.traits) or any(layer.graphs for layer in layers),
     )

@@ -321,7 +321,7 @@ def test_fp8_kv_cache(engine, reference, workloads):
     run = engine.generate(requests)
     assert_served_right(reference.audit(run))
     if engine.facts.kv_cache_bytes_per_value is None:
-        pairs = zip(run.completions, engine.plain.generate(requests).completions, strict=True)
+        pairs = zip(run.completions, engine.boot.plain().generate(requests).completions, strict=True)
         require(
             any(ours.logprobs.values.tobytes() != plain.logprobs.values.tobytes() for ours, plain in pairs),
             ignored_option("fp8-kv-cache"),
@@ -338,11 +338,11 @@ def test_compile_cache(engine, reference, workloads):
     """A boot MUST be right with a compile cache left by another configuration, and MUST load what its own has left."""
     requests = [workloads.request(length, 16, **workloads.logprobs()) for length in (1, 9, 140)]
     epsilons = dict.fromkeys(("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"), 1.0)
-    other = engine.restarted(hf_overrides=epsilons).generate(requests)
-    changed = engine.restarted().generate(requests)
+    other = engine.boot.again(hf_overrides=epsilons).generate(requests)
+    changed = engine.boot.again().generate(requests)
     assert_served_right(reference.audit(changed))
     saved = sum(rank.models_saved for rank in engine.facts.ranks)
-    compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.served_traits)
+    compiles_otherwise = engine.mode.regional or engine.backend.fallback(engine.mode, engine.traits)
     if not saved and (compiles_otherwise or not workloads.allows("compile-cache")):
         raise ruled_out(Reason.DECLARED, f"a model in vLLM's compile cache in mode {engine.mode.name}")
     if not saved and all(rank.declines_compile_cache for rank in engine.facts.ranks):
@@ -352,7 +352,7 @@ def test_compile_cache(engine, reference, workloads):
         "The first boot saved nothing in the compile cache.",
         "The engine is wrong, unless the environment turns the cache off: the second boot has nothing to load.",
     )
-    same = engine.restarted().generate(requests)
+    same = engine.boot.again().generate(requests)
     assert_served_right(reference.audit(same))
     loaded = sum(rank.models_loaded for rank in engine.facts.ranks)
     measure("compiled models loaded from the cache", loaded)

@@ -52,7 +52,7 @@ def assert_answered_right(server, reference, calls, *mistakes):
     return audit
 
 
-@requirement("concurrent", variants=TOKEN_ROUTES, setup=SERVER, smoke=TEXT_ROUTES)
+@requirement("concurrent", variants=TOKEN_ROUTES, setup=SERVER)
 def test_concurrent(engine, server, reference, workloads, texts, variant):
     """Among streams and whole answers that come and go, each MUST have the right tokens, logprobs, text and usage."""
     lengths = (1, 7, 130, 30, min(260, engine.facts.max_length - 80), 3)
@@ -164,7 +164,7 @@ def test_samples(server, reference, workloads, texts, variant):
     witness("samples stopped at different steps", any(len(each) > 1 for each in lengths))
 
 
-@requirement("text", variants=TEXT_ROUTES, setup=SERVER, smoke=["completions"])
+@requirement("text", variants=TEXT_ROUTES, setup=SERVER)
 def test_text(server, reference, texts, variant):
     """The text MUST be that of the tokens, with characters that span several, and end where its first stop says."""
     calls = [replace(call, stream=stream) for call in scenes(texts, variant) for stream in BOTH_WAYS]
@@ -189,7 +189,6 @@ STREAM_OPTIONS = {
     "stream",
     variants=[f"{route}-{kind}" for route in TEXT_ROUTES for kind in STREAM_OPTIONS],
     setup=SERVER,
-    smoke=["chat-plain"],
 )
 def test_stream(server, reference, workloads, texts, variant):
     """A stream MUST join to the whole answer in every field, under each option."""
@@ -353,7 +352,7 @@ def test_beam_search(server, reference, texts, variant):
         )
 
 
-@requirement("disconnect", variants=["stream", "whole"], setup=SERVER, smoke=["stream"])
+@requirement("disconnect", variants=["stream", "whole"], setup=SERVER)
 def test_disconnect(engine, server, reference, workloads, texts, variant):
     """When clients hang up, their requests MUST stop and their blocks be freed, and their neighbours MUST be right."""
     before, longest = server.metrics(), min(engine.facts.max_length, 4096) - 8

@@ -1,7 +1,4 @@
-"""Speculative decoding gains speed and changes nothing else.
-
-Once a sampler has verified drafts for one built-in model, the others in that mode and dtype take a small sample.
-"""
+"""Speculative decoding gains speed and changes nothing else."""
 
 from vllm_conformance.api import (
     FORMS,
@@ -16,7 +13,6 @@ from vllm_conformance.api import (
     has_enough_drafts,
     measure,
     requirement,
-    shipped_mode,
     witness,
     witness_exposes,
 )
@@ -29,9 +25,9 @@ DRAFTS_FOR = {"draft": "llama", "eagle": "llama", "eagle3": "qwen2", "mtp": "qwe
 MOST_ROUNDS = 8
 
 
-def speculate(engine, reference, workloads, sample, rows, mistakes=()):
+def speculate(engine, reference, workloads, rows, mistakes=()):
     """Prompts are the model's own output, so that an n-gram's continuation is sometimes the model's too."""
-    count, context, length, copies = sample.size((12, 60, 48, workloads.scale), again=(6, 48, 24, 1))
+    count, context, length, copies = (12, 60, 48, workloads.scale)
     starts = tuple(workloads.request(2, context) for _ in range(count))
     own = engine.once(starts, lambda: [entry.completion.tokens for entry in reference.audit(engine.generate(starts))])
     prompts = own * copies
@@ -60,20 +56,20 @@ def speculate(engine, reference, workloads, sample, rows, mistakes=()):
 
 
 @requirement("greedy", variants=METHODS, setup=METHODS)
-def test_greedy(engine, reference, workloads, sample):
+def test_greedy(engine, reference, workloads):
     """Greedy tokens and their logprobs MUST be the model's own."""
-    speculate(engine, reference, workloads, sample, [{}])
+    speculate(engine, reference, workloads, [{}])
 
 
-def reward_accepted_drafts(engine, reference, workloads, sample):
+def reward_accepted_drafts(engine, reference, workloads):
     """A draft model knows of no penalty, so its drafts are accepted mostly while an output is still short."""
-    count = sample.size(96 * workloads.scale, again=24)
+    count = 96 * workloads.scale
     run = engine.generate([workloads.request(3, 8, presence_penalty=-2.0) for _ in range(count)])
     assert_served_right(reference.audit(run))
 
 
 @requirement("penalties", variants=METHODS, setup=METHODS)
-def test_penalties(engine, reference, workloads, sample, variant):
+def test_penalties(engine, reference, workloads, variant):
     """Penalties MUST count the drafts accepted earlier in the same step, and no rejected one."""
     rows = [
         {"frequency_penalty": -0.3},
@@ -86,37 +82,33 @@ def test_penalties(engine, reference, workloads, sample, variant):
     if workloads.allows("allowed-token-ids"):
         # Few tokens take turns, so n-grams recur, and each accepted draft decides the next choice.
         rows.append({"allowed_token_ids": workloads.tokens(3), "frequency_penalty": 2.0})
-    speculate(engine, reference, workloads, sample, rows, [Mistake.NO_PROCESSING])
+    speculate(engine, reference, workloads, rows, [Mistake.NO_PROCESSING])
     if variant == "draft":
-        reward_accepted_drafts(engine, reference, workloads, sample)
+        reward_accepted_drafts(engine, reference, workloads)
 
 
 @requirement("sampled", variants=METHODS, setup=METHODS)
-def test_sampled(engine, reference, workloads, sample):
+def test_sampled(engine, reference, workloads):
     """Sampled tokens MUST follow the model's own distribution."""
-    speculate(engine, reference, workloads, sample, [{"temperature": 0.6}, {"temperature": 1.0}])
+    speculate(engine, reference, workloads, [{"temperature": 0.6}, {"temperature": 1.0}])
 
 
 @requirement("mixed", variants=METHODS, setup=METHODS)
-def test_mixed(engine, reference, workloads, sample):
+def test_mixed(engine, reference, workloads):
     """A greedy request MUST stay greedy beside sampled ones."""
-    speculate(engine, reference, workloads, sample, [{"temperature": 0.8}, {}])
+    speculate(engine, reference, workloads, [{"temperature": 0.8}, {}])
 
 
 @requirement("top-k", variants=METHODS, setup=METHODS)
-def test_top_k(engine, reference, workloads, sample):
+def test_top_k(engine, reference, workloads):
     """Sampled tokens MUST keep to top-k, accepted drafts among them."""
-    speculate(
-        engine, reference, workloads, sample, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}]
-    )
+    speculate(engine, reference, workloads, [{"temperature": 0.7, "top_k": 5}, {"temperature": 1.2, "top_k": 3}])
 
 
 @requirement("top-p", variants=METHODS, setup=METHODS)
-def test_top_p(engine, reference, workloads, sample):
+def test_top_p(engine, reference, workloads):
     """Sampled tokens MUST keep to top-p, accepted drafts among them."""
-    speculate(
-        engine, reference, workloads, sample, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}]
-    )
+    speculate(engine, reference, workloads, [{"temperature": 1.0, "top_p": 0.5}, {"temperature": 0.7, "top_p": 0.8}])
 
 
 def drafted_requests(engine, workloads):
@@ -135,7 +127,6 @@ def drafted_requests(engine, workloads):
     variants=DRAFTERS,
     setup={name: Setup.of([feature], predictable=name != "draft") for name, feature in DRAFTERS.items()},
     where=lambda scope: scope.model.name == DRAFTS_FOR[scope.variant],
-    cells=shipped_mode,
     inside=True,
 )
 def test_drafts(engine, reference, workloads, variant):

@@ -17,7 +17,6 @@ from vllm_conformance.api import (
     require,
     requirement,
     ruled_out,
-    shipped_mode,
     witness,
 )
 
@@ -67,13 +66,13 @@ def save_and_load(engine, reference, workloads, prompts, neighbours=()):
     assert_loaded_right(engine, reference, run, prompts)
 
 
-@requirement("saved", setup=deployments.CONNECTOR, cells=shipped_mode, inside=True)
+@requirement("saved", setup=deployments.CONNECTOR, inside=True)
 def test_saved(engine, reference, workloads):
     """Blocks that a connector has saved MUST come back through it, and give what computing them would."""
     save_and_load(engine, reference, workloads, block_prompts(engine, workloads, 6))
 
 
-@requirement("busy", setup=deployments.CONNECTOR, cells=shipped_mode, inside=True)
+@requirement("busy", setup=deployments.CONNECTOR, inside=True)
 def test_busy(engine, reference, workloads):
     """They MUST do so while other requests decode, come and go, and those MUST be right too."""
     prompts = block_prompts(engine, workloads, 20)
@@ -86,7 +85,7 @@ def test_busy(engine, reference, workloads):
     save_and_load(engine, reference, workloads, prompts[:12], neighbours)
 
 
-@requirement("chunked", setup=deployments.CONNECTOR, cells=shipped_mode, inside=True)
+@requirement("chunked", setup=deployments.CONNECTOR, inside=True)
 def test_chunked(engine, reference, workloads):
     """A prompt that was computed in several chunks MUST be saved whole."""
     engine.require_enabled("chunked-prefill")
@@ -94,7 +93,7 @@ def test_chunked(engine, reference, workloads):
     save_and_load(engine, reference, workloads, [workloads.tokens(length + row) for row in range(3, 6)])
 
 
-@requirement("short", setup=deployments.CONNECTOR, cells=shipped_mode, inside=True)
+@requirement("short", setup=deployments.CONNECTOR, inside=True)
 def test_short(engine, reference, workloads):
     """Prompts of less than a block, and those that end at a block's edge, MUST be right each time that they come."""
     block = min(engine.facts.block_size, workloads.reach - 20)
@@ -104,7 +103,7 @@ def test_short(engine, reference, workloads):
     save_and_load(engine, reference, workloads, block_prompts(engine, workloads, 1))
 
 
-@requirement("offloaded", setup=[deployments.OFFLOADING, features.REUSED_BLOCKS], cells=shipped_mode, inside=True)
+@requirement("offloaded", setup=[deployments.OFFLOADING, features.REUSED_BLOCKS], inside=True)
 def test_offloaded(engine, reference, workloads):
     """Blocks that a full cache has evicted MUST come back from the host's memory, and be right."""
     prompts = block_prompts(engine, workloads, 4)
@@ -113,7 +112,7 @@ def test_offloaded(engine, reference, workloads):
     assert_loaded_right(engine, reference, engine.generate(one_by_one(workloads, prompts), keep_prefixes=True), prompts)
 
 
-@requirement("handed-over", setup=deployments.HAND_OVER, cells=shipped_mode, inside=True)
+@requirement("handed-over", setup=deployments.HAND_OVER, inside=True)
 def test_handed_over(engine, reference, workloads):
     """An engine that decodes what another has prefilled MUST get the blocks from it, and give what one engine would."""
     config = engine.facts.asked["kv_transfer_config"]
@@ -124,7 +123,7 @@ def test_handed_over(engine, reference, workloads):
     prefilled = engine.generate([replace(each, max_tokens=1, kv_transfer=FOR_REMOTE_DECODE) for each in requests])
     assert_served_right(reference.audit(prefilled))
     role = "kv_consumer" if config.get("kv_role") == "kv_producer" else config.get("kv_role")
-    with engine.beside(kv_transfer_config=config | {"kv_role": role, "engine_id": "decode"}) as decoder:
+    with engine.boot.beside(kv_transfer_config=config | {"kv_role": role, "engine_id": "decode"}) as decoder:
         handed = [
             replace(each, kv_transfer=done.kv_transfer)
             for each, done in zip(requests, prefilled.completions, strict=True)
@@ -132,7 +131,7 @@ def test_handed_over(engine, reference, workloads):
         assert_loaded_right(decoder, reference, decoder.generate(handed), prompts)
 
 
-@requirement("reset", cells=shipped_mode, inside=True)
+@requirement("reset", inside=True)
 def test_reset(engine, reference, workloads):
     """After a reset of the prefix cache, it MUST be empty, and requests that were running MUST go on right."""
     engine.require_enabled("prefix-caching")
@@ -146,26 +145,28 @@ def test_reset(engine, reference, workloads):
     require(not forgotten.counters.get("vllm:prefix_cache_hits"), "A reset left prefixes in the cache.")
 
 
-@requirement("sleep", variants=["1", "2"], setup=deployments.SLEEP, cells=shipped_mode, inside=True)
+@requirement("sleep", variants=["1", "2"], setup=deployments.SLEEP, inside=True)
 def test_sleep(engine, reference, workloads, variant):
     """After sleep at this level, twice over, the engine MUST be right, also for prompts that it had cached before."""
     requests = one_by_one(workloads, block_prompts(engine, workloads, 3))
     for _ in range(2):
         engine.generate(requests)
-        require(engine.sleep_and_wake(int(variant)), ignored_option("sleep"), "The engine never said that it slept.")
+        require(
+            engine.inside.sleep_and_wake(int(variant)), ignored_option("sleep"), "The engine never said that it slept."
+        )
         assert_served_right(reference.audit(engine.generate(requests, keep_prefixes=True)))
 
 
-@requirement("reloaded", needs=["weight-reload"], cells=shipped_mode, inside=True)
+@requirement("reloaded", needs=["weight-reload"], inside=True)
 def test_reloaded(engine, reference, workloads):
     """After other weights have been loaded in place, the engine MUST serve those, in each layer."""
     requests = [workloads.request(length, 16, **workloads.logprobs(prompt=True)) for length in (1, 9, 40, 150)]
     before = engine.generate(requests)
     try:
-        engine.reload_weights(reference.draft_model())
+        engine.inside.reload_weights(reference.draft_model())
         after = engine.generate(requests)
     finally:
-        engine.stop()
+        engine.boot.stop()
     assert_served_right(reference.audit_as_draft_model(after))
     pairs = zip(before.completions, after.completions, strict=True)
     witness("the other weights give other tokens", any(old.tokens != new.tokens for old, new in pairs))

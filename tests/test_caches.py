@@ -18,8 +18,8 @@ from vllm_conformance.core.digests import source_digest
 from vllm_conformance.engine import build_caches
 from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.environment import base_environment, graph_tag
-from vllm_conformance.lab.host import Host
 from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.pool.host import Host
 
 pytest.importorskip("transformers")
 sys.path.insert(0, str(PLANTED))

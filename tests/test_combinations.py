@@ -4,6 +4,7 @@ from itertools import combinations
 from unittest.mock import Mock
 
 import pytest
+from covering import SPECULATION, addition
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,10 +15,9 @@ from vllm_conformance.core.errors import Crash, Nonconformance, Timeout
 from vllm_conformance.core.meetings import FEATURES, headline
 from vllm_conformance.core.places import innermost_frame
 from vllm_conformance.core.subsets import apart, smallest
-from vllm_conformance.lab.combination import Combination
+from vllm_conformance.handles.combination import Combination
 from vllm_conformance.oracle.assertions import require_none
-from vllm_conformance.planning.combinations import SPECULATION, array, features_of
-from vllm_conformance.planning.covering import addition
+from vllm_conformance.planning.combinations import array, features_of
 from vllm_conformance.planning.plan import whole_profile
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.older import with_outcome
@@ -149,7 +149,7 @@ def test_a_compilation_that_is_known_costs_no_boots_and_hides_nothing(tmp_path, 
     entry = 'scope = "*"\nstatus = "fail"\nsignature = "compiled"\nculprits = "late"\nreason = "No warmup"'
     (tmp_path / "known.toml").write_text(f"[[failure]]\n{entry}")
     known = load_known_failures([tmp_path / "known.toml"]).triggers("cpu/m/e/d/combination.x", [], "0.36.0", "")
-    engine, served = Mock(lack=lambda feature: None, backend=CPU, mode=CPU.mode("eager")), []
+    engine, served = Mock(**{"handle.lack.return_value": None}, backend=CPU, mode=CPU.mode("eager")), []
 
     class Compiling(Combination):
         def _serve(self, engine, setup, kinds):
@@ -177,9 +177,9 @@ def met_by(tmp_path, trigger, row, faults):
 
     seen, failure = evidence.begin(), None
     try:
-        Faulty(Mock(lack=lambda _: None, backend=CPU, mode=CPU.mode("eager")), None, known).assert_right(
-            features_of(row)
-        )
+        Faulty(
+            Mock(**{"handle.lack.return_value": None}, backend=CPU, mode=CPU.mode("eager")), None, known
+        ).assert_right(features_of(row))
     except Crash as crash:
         failure = crash.record
     return failure, [" + ".join(each["of"]) for each in seen.meetings if each["outcome"] == "apart"]

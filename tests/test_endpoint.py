@@ -13,8 +13,8 @@ from running import PLANTED, by_requirement, checks, environment, suite
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
 from vllm_conformance.engine.http.address import server_url
-from vllm_conformance.lab import endpoint
-from vllm_conformance.lab.host import Host
+from vllm_conformance.pool import endpoint
+from vllm_conformance.pool.host import Host
 
 sys.path.insert(0, str(PLANTED))
 

@@ -13,13 +13,13 @@ from vllm_conformance.core.facts import EngineFacts, GivenArguments
 from vllm_conformance.core.options import SELECTORS
 from vllm_conformance.engine.http.command import option_words
 from vllm_conformance.internals.in_force import in_force
-from vllm_conformance.lab import sizes
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model, hub_model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning.engine_arguments import MAX_FILE_BYTES, as_table, read_entries
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.planning.selection import select
+from vllm_conformance.specs import sizes
+from vllm_conformance.specs.spec import EngineSpec
 
 YAML = "max-model-len: 8192\nno-enable-prefix-caching: true\ncompilation-config:\n  custom_ops: [all]\n"
 MEANT = {"max_model_len": 8192, "enable_prefix_caching": False, "compilation_config": {"custom_ops": ["all"]}}

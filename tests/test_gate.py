@@ -25,8 +25,8 @@ from vllm_conformance.results.ledger import Ledger
 def gate(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(*directories, baseline=(), required=None, profile=None, output=None):
-        status = commands.gate(directories, baseline, required, profile, output)
+    def run(*directories, baseline=(), profile=None, output=None):
+        status = commands.gate(directories, baseline, profile, output)
         return status, capsys.readouterr().out
 
     return run

@@ -19,15 +19,15 @@ from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.child import stack
 from vllm_conformance.engine.environment import base_environment, reportable
-from vllm_conformance.lab.lab import Lab
-from vllm_conformance.lab.spec import SIBLING, EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.proofs import assert_mode_ran, repeated_layers
 from vllm_conformance.planning.deployments import HAND_OVER
 from vllm_conformance.planning.features import PLAIN, Setup
+from vllm_conformance.pool.pool import EnginePool
 from vllm_conformance.process import progress
 from vllm_conformance.process.supervision import log_tail
+from vllm_conformance.specs.spec import SIBLING, EngineSpec
 
 ROCM = known_backends()["rocm"]
 UNCOMPILED, REPLAYED = {"python-layers": 3}, {"whole-graph": 1}
@@ -244,7 +244,7 @@ def test_whispers_whole_graphs_are_its_declared_fallback_though_they_would_prove
 def test_doctor_says_first_which_modes_the_stack_cannot_offer(monkeypatch, capsys):
     build, need = {"a-plugin-with-a-long-name": "2.6.3"}, "Intel's fork of torch"
     found = Stack(("vllm_gaudi.platform.HpuPlatform",), build, unmet_needs=(need,))
-    monkeypatch.setattr(Lab, "stack", lambda lab: found)
+    monkeypatch.setattr(EnginePool, "stack", lambda pool: found)
     assert doctor.examine() == 0
     printed = capsys.readouterr().out
     assert printed.startswith(f"This stack does not have {need}, so these will be unsupported: mode lazy, mode lazy-")

@@ -10,14 +10,14 @@ from vllm_conformance.backends import hpu as gaudi
 from vllm_conformance.core.errors import Unsupported, UsageError
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.engine.environment import filled_in
-from vllm_conformance.lab import limits
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models, find_model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning.features import Setup
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
+from vllm_conformance.specs import limits
+from vllm_conformance.specs.spec import EngineSpec
 
 BARE = Stack((), {})
 

@@ -1,13 +1,23 @@
 """Selectors, profiles and shards. Nothing here boots an engine."""
 
+import re
+import shlex
 import sys
+from itertools import groupby
 
 import pytest
 from running import ROOT, environment, execute, install, run_pytest
 
+from vllm_conformance.backends import known_backends
 from vllm_conformance.cli import main
-from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, FEATURE_FAMILIES, CaseId
+from vllm_conformance.core.cases import CORE_FAMILIES, OPTIONAL, CaseId
 from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.planning.discovery import all_requirements
+from vllm_conformance.planning.plan import nameable, plan, whole_profile
+from vllm_conformance.planning.selection import Selection
+from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.results.known.index import CaseIndex
+from vllm_conformance.results.reader import read_report
 
 CPU_MODES = {"eager", "compile", "stock", "regional"}
 
@@ -39,40 +49,71 @@ def test_smoke_is_llama_in_eager_and_the_default_mode(listed):
     assert cells == {"cpu/llama/eager/bfloat16", "cpu/llama/compile/bfloat16"}
 
 
-def test_standard_has_every_model_and_the_features_on_llama(listed):
-    cases = listed("--backend=cpu")
-    assert len(set(cases)) == len(cases)
-    for name, model in built_in_models().items():
-        own = [case for case in cases if case.model == name]
-        if model.moves_settings:
-            assert {(case.mode, case.family) for case in own} == ({("eager", "parity")} if ".moved" in name else set())
-            continue
-        if model.kinds:
-            assert {case.mode for case in own if case.family in model.meant_for} == {"eager", "compile"}
-            continue
-        if model.focused:
-            assert own
-            assert {case.family for case in own} <= set(model.meant_for)
-            continue
-        assert {case.mode for case in own if case.family in CORE_FAMILIES} == (
-            CPU_MODES if model.core else CPU_MODES - {"stock"}
-        )
-        assert {case.family for case in own} == {
-            *CORE_FAMILIES,
-            *model.meant_for,
-            *FEATURE_FAMILIES * (name == "llama"),
-        }
-    assert {case.family for case in cases} == set(FAMILIES)
-    assert {case.mode for case in cases if case.family == "dispatch"} == {"regional"}
-    assert sum(model.core for model in built_in_models().values()) == 8
+def booted(capsys, *words):
+    assert main(["list", "--engines", *words]) == 0
+    return capsys.readouterr().out.splitlines()
 
 
-def test_release_holds_standard_and_lifts_its_limits(listed):
+@pytest.mark.parametrize(
+    ("backend", "profile", "most"),
+    [
+        *[("cpu", "standard", 140), ("cuda", "standard", 180), ("rocm", "standard", 200), ("hpu", "standard", 150)],
+        *[("cpu", "release", 700), ("cuda", "release", 900)],
+    ],
+)
+def test_a_profile_keeps_to_its_engines_and_boots_each_once(capsys, backend, profile, most):
+    assert 100 < len(booted(capsys, f"--backend={backend}", f"--profile={profile}")) <= most
+    visits = [engine for engine, _ in groupby(case.engine for case in plan(Selection(profile, (backend,))))]
+    assert len(visits) == len(set(visits))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "hpu"])
+def test_standard_covers_every_requirement_model_and_kind(listed, backend):
+    cases, models = listed(f"--backend={backend}"), built_in_models()
+    nameable_ones = {each.rpartition("/")[2] for each in nameable(backend, usual_only=True)}
+    left = nameable_ones - {case.requirement for case in cases} - {*OPTIONAL, "multimodal.server-race"}
+    assert [each for each in left if not re.search("combination|tp4|tp2-pp2|dp2-tp2", each)] == []
+    judged = {case.model for case in cases if case.requirement in ("parity.decode", "pooling.batch")}
+    assert judged >= {name for name, model in models.items() if not model.moves_settings}
+    card = {"parity.decode", "batch.single", "sampling.penalties-together-tokens", "recompile.later-plain"}
+    for model in ("llama", "deepseek_v2", "granitemoehybrid-uncached", "whisper", "w8a8-static", "llava"):
+        own = {(case.mode, case.requirement) for case in cases if case.model == model}
+        assert own >= {(mode.name, each) for mode in known_backends()[backend].modes for each in card}
+        assert ("regional", "dispatch.layers") in own
+
+
+def test_release_holds_standard_and_each_model_in_each_mode(listed):
     release = listed("--backend=cpu", "--profile=release")
-    assert set(listed("--backend=cpu")) < set(release)
+    assert set(listed("--backend=cpu", "--profile=smoke")) < set(listed("--backend=cpu")) < set(release)
     assert {case.dtype for case in release} == {"bfloat16", "float16", "float32"}
-    assert {case.family for case in release if case.model == "mistral"} >= set(FEATURE_FAMILIES)
-    assert "lora" not in {case.family for case in release if case.model == "bloom"}
+    assert {case.requirement for case in release} == all_requirements().keys() - {*OPTIONAL}
+    for name, model in built_in_models().items():
+        assert {case.mode for case in release if case.model == name} == (
+            {"eager"} if model.moves_settings else CPU_MODES
+        )
+
+
+def test_each_shipped_finding_is_in_some_profile():
+    entries = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml"))).entries
+    index = CaseIndex(each for backend in ("cpu", "cuda", "rocm") for each in whole_profile(backend, "release"))
+    kept = {entry.reason for entry in entries if any(map(index.has_match, entry.patterns))}
+    assert {entry.reason for entry in entries} - kept == set()
+
+
+def test_each_case_of_the_released_smoke_profile_and_of_its_failures_can_be_named(listed):
+    stored = (read_report(ROOT / "tests" / "stored" / "bcda6b3" / name) for name in ("report", "failures"))
+    others = ["cpu/phi3/stock/float16/lora.evicted", "cpu/llama-yarn/regional/float32/context.full-cache"]
+    for case in map(CaseId.parse, [*(each for report in stored for each in report.plan[::9]), *others]):
+        words = [f"--{name}={getattr(case, name)}" for name in ("backend", "model", "mode", "dtype")]
+        assert listed(*words, f"--check={case.requirement}") == [case]
+
+
+def test_features_share_a_boot_and_a_cases_command_keeps_them_together(capsys):
+    words = ["--backend=cpu", "--model=llama", "--mode=eager", "--check=lora.mixed-one-slot"]
+    assert booted(capsys, *words) == ["cpu/llama/eager/bfloat16+one-lora"]
+    [case] = (each for each in plan(Selection("standard", ("cpu",))) if each.requirement.id == "lora.mixed-one-slot")
+    assert booted(capsys, *shlex.split(case.command())[2:]) == [str(case.engine)]
+    assert "xgrammar" in str(case.engine)
 
 
 def test_selectors_override_the_profile_in_any_letter_case(listed):
@@ -81,15 +122,12 @@ def test_selectors_override_the_profile_in_any_letter_case(listed):
     assert [case.mode for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch")] == ["regional"]
 
 
-def test_a_focused_family_runs_on_the_models_that_it_is_meant_for_or_on_those_that_are_named(listed):
-    meant_for = {"llama", "mistral", "deepseek_v2-yarn", "granitemoehybrid-uncached", "llama-yarn"}
-    assert {case.model for case in listed("--backend=cpu", "--check=context")} == meant_for
+def test_a_family_runs_on_the_profiles_models_or_on_those_that_are_named(listed):
+    assert {case.model for case in listed("--backend=cpu", "--check=context")} >= {"llama", "mistral", "llama-yarn"}
     assert {case.model for case in listed("--backend=cpu", "--check=context", "--model=gemma2")} == {"gemma2"}
-    assert {case.family for case in listed("--backend=cpu", "--model=tiny:olmo2")} >= {
-        "server",
-        "context",
-        "structured",
-    }
+    own = listed("--backend=cpu", "--model=tiny:olmo2")
+    assert {case.family for case in own} >= {*CORE_FAMILIES, "server", "context", "structured"}
+    assert {case.mode for case in listed("--backend=cpu", "--model=gemma2") if case.family == "sampling"} == CPU_MODES
 
 
 def test_a_server_runs_in_the_default_mode_and_never_in_one_that_the_suite_patches(listed):
@@ -97,7 +135,8 @@ def test_a_server_runs_in_the_default_mode_and_never_in_one_that_the_suite_patch
         return {case.mode for case in listed("--backend=cpu", *words) if case.family == "server"}
 
     assert modes("--profile=smoke") == modes() == {"compile"}
-    assert modes("--profile=release") == CPU_MODES - {"regional"}
+    assert modes("--profile=release") == {"eager", "compile"}
+    assert modes("--mode=regional") == set()
 
 
 def test_the_profiles_cover_a_backends_variants(listed):
@@ -105,11 +144,7 @@ def test_the_profiles_cover_a_backends_variants(listed):
         return {case.model for case in listed("--backend=cuda", profile) if case.mode == "compile+triton-attn"}
 
     assert (models("--profile=smoke"), models("--profile=standard")) == (set(), {"llama"})
-    assert models("--profile=release") == {
-        name
-        for name, model in built_in_models().items()
-        if "." not in name and "pooling" not in model.kinds and not model.focused
-    }
+    assert models("--profile=release") > {"llama", "gemma2", "bloom"}
 
 
 def test_list_covers_backends_that_are_absent(listed):
@@ -120,7 +155,7 @@ def test_list_covers_backends_that_are_absent(listed):
 def test_shards_partition_the_plan_and_keep_a_models_modes_together(listed):
     shards = [listed("--backend=cpu", f"--shard={index}/3") for index in (1, 2, 3)]
     assert sorted(case for shard in shards for case in shard) == sorted(listed("--backend=cpu"))
-    groups = [{case.group for case in shard} for shard in shards]
+    groups = [{case.group for case in shard if case.requirement == "parity.tokens"} for shard in shards]
     assert sum(map(len, groups)) == len(set.union(*groups))
     reordered = listed("--backend=cpu", "--model=qwen2", "--model=llama", "--shard=1/2")
     assert reordered == listed("--backend=cpu", "--model=llama", "--model=qwen2", "--shard=1/2")

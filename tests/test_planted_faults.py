@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from running import PLANTED, ROOT, cases, environment, execute, suite
+from running import PLANTED, ROOT, cases, environment, execute, records, suite
 
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.diagnosis.explain import Explainer
-from vllm_conformance.lab.host import Host
-from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.planning.engine_arguments import read_entries
+from vllm_conformance.pool.host import Host
+from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.known import load_known_failures
 
@@ -99,11 +99,28 @@ def test_a_fault_is_caught_and_named(outcome, name, requirement, status, message
 
 
 @pytest.mark.usefixtures("outcome")
-@pytest.mark.parametrize(("planted", "status", "is_small"), [("", "pass", True), ("top-k-one-fewer", "fail", False)])
-def test_a_second_model_takes_a_small_sample_unless_the_sampler_is_wrong(planted, status, is_small):
-    [case] = trial(planted, "llama", "eager", ["sampling.top-k-tokens"], options=["--model=qwen2", "--jobs=1"]).values()
-    assert (case["model"], case["status"]) == ("qwen2", status), case["message"]
-    assert any("passed the full one in cpu/llama/" in note for note in case["notes"]) == is_small
+@pytest.mark.parametrize(
+    ("planted", "statuses"),
+    [
+        ("", ["pass", "pass"]),
+        ("grammars-do-not-boot", ["pass", "blocked"]),
+        ("lora-beside-a-grammar-crashes", ["crash", "crash"]),
+    ],
+)
+def test_features_that_share_a_boot_are_taken_apart_after_a_failure(planted, statuses):
+    lora, schema = trial(planted, "llama", "eager", ["lora.head", "structured.schema-guidance-values"]).values()
+    assert [lora["status"], schema["status"]] == statuses, (lora["message"], schema["message"])
+    assert (lora["engine"] == schema["engine"]) is (planted != "grammars-do-not-boot")
+    assert ("needs these features together" in lora["message"]) is (statuses[0] == "crash")
+
+
+@pytest.mark.usefixtures("outcome")
+def test_wrapping_the_layers_takes_no_boot_of_its_own(tmp_path):
+    words = ["--backend=cpu", "--model=qwen2", "--mode=eager", "--mode=regional", "--check=dispatch.layers"]
+    assert cli.main(["run", *words, f"--report={tmp_path}"]) == 0
+    assert [(boot["cell"], boot["setup"]) for boot in records(tmp_path, "boot")] == [
+        ("cpu/qwen2/eager/bfloat16", "plain")
+    ]
 
 
 @pytest.mark.usefixtures("outcome")
@@ -236,8 +253,8 @@ def test_a_request_that_is_refused_is_a_gap_and_no_pass():
 )
 def test_a_file_means_what_it_means_to_vllm_serve(tmp_path, line, meant):
     (tmp_path / "serve.yaml").write_text(line)
-    with closing(Lab(Settings(), print)) as lab:
-        given = lab.sort_arguments(read_entries(str(tmp_path / "serve.yaml"), []))
+    with closing(EnginePool(Settings(), print)) as pool:
+        given = pool.sort_arguments(read_entries(str(tmp_path / "serve.yaml"), []))
     assert {name: given.engine[name] for name in meant} == meant
 
 

@@ -4,11 +4,11 @@ import pytest
 
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core.places import CodeLine, Thrown, thrown_in
-from vllm_conformance.lab.refusals import refusal_in
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning.features import PLAIN, Setup
+from vllm_conformance.specs.refusals import refusal_in
+from vllm_conformance.specs.spec import EngineSpec
 
 COMBINED, LORA = Setup.of([features.DRAFT_MODEL], combined=True), Setup.of([features.LORA])
 

@@ -12,14 +12,14 @@ from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core.errors import Nonconformance
 from vllm_conformance.core.traffic import Completion, Logprobs, Request, Run
 from vllm_conformance.engine.environment import base_environment
-from vllm_conformance.lab.host import Host
-from vllm_conformance.lab.lab import Lab, Settings
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.oracle.processing import Mistake
+from vllm_conformance.pool.host import Host
+from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.reference import score_cache
 from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
+from vllm_conformance.specs.spec import EngineSpec
 
 pytest.importorskip("transformers")
 
@@ -39,19 +39,19 @@ def cache(tmp_path_factory):
 
 @pytest.fixture
 def audit(cache, monkeypatch):
-    """Audits in a lab of its own, as a new run would. Gives the entry, and whether Transformers was asked."""
+    """Audits in a pool of its own, as a new run would. Gives the entry, and whether Transformers was asked."""
     shutil.rmtree(cache / "scores", ignore_errors=True)
     asked, ask = [], ReferenceClient.ask
     monkeypatch.setattr(ReferenceClient, "ask", lambda *args: asked.append(args) or ask(*args))
 
     def in_new_lab(done=DONE, model=LLAMA, dtype="bfloat16", settings=None, **options):
         asked.clear()
-        lab = Lab(settings or Settings(), print)
+        pool = EnginePool(settings or Settings(), print)
         try:
-            reference = lab.reference(EngineSpec(CPU, model, CPU.mode("eager"), dtype))
+            reference = pool.reference(EngineSpec(CPU, model, CPU.mode("eager"), dtype))
             [entry] = reference.audit(Run((done,), ()), **options)
         finally:
-            lab.close()
+            pool.close()
         return entry, bool(asked)
 
     return in_new_lab

@@ -9,12 +9,9 @@ from report_builders import LLAMA, LLAMA_COMPILED, MISTRAL
 
 from vllm_conformance.cli import main
 from vllm_conformance.cli.reports import gate
-from vllm_conformance.core.cases import PROFILES
-from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.documents import tomllib
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.models.catalogue import find_model
-from vllm_conformance.planning.revisions import required_cases
 from vllm_conformance.results.known import Judgement, load_known_failures
 from vllm_conformance.results.reader import read_report
 from vllm_conformance.workloads.schedules import read_schedule, write_schedule
@@ -23,7 +20,6 @@ STORED = Path(__file__).parent / "stored"
 # Written by those commits. In their reports, only the host's name and its folders were replaced.
 COMMITS = ("668f74a", "bcda6b3")
 RELEASED = STORED / "668f74a"
-CASE_LISTS = json.loads((RELEASED / "case-lists.json").read_text())
 
 
 def assert_holds_every_field(report):
@@ -81,7 +77,7 @@ def test_the_released_commits_report_opens_whole_and_satisfies_the_same_profile(
     report = read_report(RELEASED / "report")
     assert_holds_every_field(report)
     assert main(["gate", str(report.directory), "--require=smoke"]) == 0
-    assert "91 of 93 cases passed, held to the whole smoke profile at revision 1" in capsys.readouterr().out
+    assert "91 of 93 cases passed, held to the whole smoke profile" in capsys.readouterr().out
     assert main(["gate", str(report.directory), "--require=standard"]) == 1
 
 
@@ -108,7 +104,11 @@ def test_a_released_commits_schedule_opens_whole(tmp_path, monkeypatch, commit):
     assert write_schedule(read_schedule(stored)).read_text() == stored.read_text()
 
 
-@pytest.mark.parametrize("backend", CASE_LISTS)
-def test_revision_1_is_the_released_commits_case_list(backend):
-    digests = {profile: json_digest(sorted(required_cases(backend, profile, 1))) for profile in PROFILES}
-    assert digests == CASE_LISTS[backend]
+@pytest.mark.parametrize("commit", COMMITS)
+def test_a_released_commits_report_that_lacks_cases_satisfies_no_profile(tmp_path, commit):
+    records = read_report(STORED / commit / "report").records
+    for record in (record for record in records if record["type"] == "plan"):
+        record["cases"] = [each for each in record["cases"] if "/batch." not in each]
+    kept = (record for record in records if record.get("family") != "batch")
+    (tmp_path / "results.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in kept))
+    assert (main(["gate", str(tmp_path)]), main(["gate", str(tmp_path), "--require=smoke"])) == (0, 1)

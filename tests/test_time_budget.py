@@ -1,27 +1,30 @@
 """Durations, shards of equal length, and runs with a time budget."""
 
-from itertools import groupby
-
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, cell, write_report
 from running import LLAMA_EAGER, PLANTED, cases, checks, environment, suite
 
-from vllm_conformance.cli import main
-from vllm_conformance.cli.jobs import default_jobs
+from vllm_conformance.cli import jobs, main
 from vllm_conformance.core.cases import CaseId
-from vllm_conformance.core.options import SELECTORS
-from vllm_conformance.planning.durations import Durations, engine_of, shipped_durations
+from vllm_conformance.core.options import RUN_OPTIONS, SELECTORS
+from vllm_conformance.planning.cases import EngineId
+from vllm_conformance.planning.durations import Durations, shipped_durations
 from vllm_conformance.planning.hindsight import Hindsight
 from vllm_conformance.planning.plan import plan
-from vllm_conformance.planning.priorities import likeliest_first, shipped_catches
 from vllm_conformance.planning.selection import Selection
-from vllm_conformance.results.hindsight import read_hindsight
+from vllm_conformance.planning.shares import widest_first
+from vllm_conformance.results.hindsight import Ran, read_hindsight
 
 STANDARD = plan(Selection("standard", ("cpu",)))
 
 
-def ordered(hindsight=None, changed=()):
-    return [each.id for each in likeliest_first(STANDARD, hindsight or Hindsight(), changed, shipped_catches())]
+def ordered(hindsight=None):
+    known = hindsight or Hindsight()
+    return [each.id for own in widest_first(STANDARD, known.failed, known.durations) for each in own]
+
+
+def ran(name):
+    return Ran(CaseId.parse(name), EngineId(CaseId.parse(name).cell, "plain"))
 
 
 def listed(capsys, *words):
@@ -31,11 +34,11 @@ def listed(capsys, *words):
 
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_shards_of_the_standard_profile_are_equally_long(capsys, count):
-    shards = [listed(capsys, f"--shard={index}/{count}") for index in range(1, count + 1)]
-    assert sorted(each for shard in shards for each in shard) == sorted(each.id for each in STANDARD)
+    shards = [plan(Selection("standard", ("cpu",), shard=(index, count))) for index in range(1, count + 1)]
+    assert sorted(each.id for shard in shards for each in shard) == sorted(each.id for each in STANDARD)
     lengths = [sum(shipped_durations().in_turn(shard)) for shard in shards]
     assert max(lengths) < 1.05 * min(lengths)
-    engines = [{engine_of(each) for each in shard} for shard in shards]
+    engines = [{each.engine for each in shard} for shard in shards]
     assert sum(map(len, engines)) == len(set.union(*engines))
 
 
@@ -51,10 +54,10 @@ def test_a_fit_tells_a_boot_from_its_first_case_and_keeps_each_models_total(tmp_
     timed = {LLAMA: 7.0, LLAMA_BATCH: 1.0, MISTRAL: 30.0}
     boots = [cell("cpu/llama/eager/bfloat16", boot=5.0), cell("cpu/mistral/eager/bfloat16", boot=5.0)]
     write_report(tmp_path, [case(name, seconds=seconds) for name, seconds in timed.items()], extra=boots)
-    durations, ids = read_hindsight([tmp_path]).durations, list(map(CaseId.parse, timed))
+    durations, ids = read_hindsight([tmp_path]).durations, list(map(ran, timed))
     assert sum(durations.in_turn(ids[:2])) == pytest.approx(8)
     assert sum(durations.in_turn(ids[2:])) == pytest.approx(30)
-    alone = Durations({}, {}).fitted({ids[0]: 7.0}, {engine_of(ids[0]): 5.0})
+    alone = Durations({}, {}).fitted([(ids[0], 7.0)], {ids[0].engine: 5.0})
     assert (alone.of_boot(ids[0]), alone.of_case(ids[0])) == (5, 2)
 
 
@@ -70,41 +73,22 @@ def test_shards_that_were_cut_by_different_times_are_not_one_run(tmp_path, capsy
     "name", ["awq/eager/bfloat16/quantization.parity", "llama/eager/bfloat16/scheduling.fp8-kv-cache"]
 )
 def test_what_the_recording_host_could_not_run_is_not_taken_to_be_free(name):
-    assert sum(shipped_durations().in_turn([CaseId.parse(f"cuda/{name}")])) > 1
+    assert sum(shipped_durations().in_turn([ran(f"cuda/{name}")])) > 1
 
 
-def test_the_order_holds_every_case_and_comes_back_to_few_engines():
+def test_the_order_holds_every_case_and_asks_each_requirement_early():
     order = ordered()
     assert sorted(order) == sorted(each.id for each in STANDARD)
-    assert len(list(groupby(order, engine_of))) < 3 * len(set(map(engine_of, order)))
+    assert len({each.requirement for each in order[: len(order) // 2]}) > 0.8 * len(
+        {each.requirement for each in order}
+    )
 
 
 def test_a_baselines_unexpected_results_come_first(tmp_path):
-    failed, known = "cpu/whisper/regional/bfloat16/recompile.depth", "cpu/falcon/regional/bfloat16/recompile.depth"
+    failed, known = "cpu/whisper/regional/bfloat16/recompile.depth", "cpu/llava/regional/bfloat16/recompile.depth"
     write_report(tmp_path, [case(failed, "crash"), case(known, "fail", known=True), case(LLAMA)])
     order = list(map(str, ordered(read_hindsight([tmp_path]))))
-    assert order[0] == failed
-    assert order.index(known) > 100
-
-
-@pytest.mark.parametrize(
-    ("file", "part", "name"),
-    [
-        ("vllm/model_executor/models/falcon.py", "model", "falcon"),
-        ("vllm_gaudi/lora/punica_wrapper/punica_hpu.py", "family", "lora"),
-        ("vllm/v1/spec_decode/eagle.py", "family", "speculation"),
-        ("vllm/v1/pool/pooler.py", "family", "pooling"),
-    ],
-)
-def test_a_changed_file_brings_its_cases_forward(file, part, name):
-    assert getattr(ordered(changed=[file])[0], part) == name != getattr(ordered()[0], part)
-
-
-def test_the_changed_files_are_those_that_differ_from_the_baselines(tmp_path):
-    sources = {"type": "sources", "files": ["1 vllm/same.py", "2 vllm/edited.py", "3 vllm/gone.py"]}
-    hindsight = read_hindsight([write_report(tmp_path, [case(LLAMA)], extra=[sources])])
-    now = {"vllm/same.py": "1", "vllm/edited.py": "9", "vllm/new.py": "4"}
-    assert hindsight.changed(now) == ["vllm/edited.py", "vllm/gone.py", "vllm/new.py"]
+    assert order.index(failed) < 30 < 100 < order.index(known)
 
 
 def test_what_was_left_out_holds_but_is_neither_conformant_nor_a_profile(tmp_path, capsys):
@@ -122,8 +106,16 @@ def test_what_was_left_out_holds_but_is_neither_conformant_nor_a_profile(tmp_pat
 
 def test_a_time_budget_that_had_room_for_everything_still_satisfies_no_profile(tmp_path, capsys):
     smoke = [case(str(each.id)) for each in plan(Selection("smoke", ("cpu",)))]
-    assert main(["gate", str(write_report(tmp_path / "a", smoke)), "--require=smoke"]) == 0
-    assert main(["gate", str(write_report(tmp_path / "b", smoke, selection={"time_budget": 9})), "--require=smoke"])
+    assert (
+        main(["gate", str(write_report(tmp_path / "a", smoke, selection={"profile": "smoke"})), "--require=smoke"]) == 0
+    )
+    assert main(
+        [
+            "gate",
+            str(write_report(tmp_path / "b", smoke, selection={"time_budget": 9, "profile": "smoke"})),
+            "--require=smoke",
+        ]
+    )
     assert "a run with a time budget satisfies no profile" in capsys.readouterr().out
 
 
@@ -135,27 +127,32 @@ def test_a_time_budget_is_a_positive_number(minutes, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "chosen",
-    [{"backend": ["hpu"]}, {"backend": ["cpu"], "model": ["llama"]}, {"backend": ["cpu"], "check": ["server"]}],
+    ("chosen", "cores", "on_devices", "expected"),
+    [
+        ({"backend": ["cpu"], "profile": "smoke"}, 1, None, (1, 1)),
+        ({"backend": ["cpu"]}, 6, None, (6, 1)),
+        ({"backend": ["cpu"], "check": ["server"]}, 6, None, (1, 1)),
+        ({"backend": ["cuda"]}, 8, (1, 12), (8, 8)),
+        ({"backend": ["hpu"]}, 32, (4, 1), (5, 1)),
+        ({"backend": ["tt"]}, 32, None, (1, 1)),
+    ],
 )
-def test_an_accelerator_or_a_single_model_gets_one_job(chosen):
-    assert default_jobs({name: each.get("default") for name, each in SELECTORS.items()} | chosen) == 1
-
-
-@pytest.mark.parametrize(("cores", "jobs"), [({0}, 1), ({0, 1, 2}, 2)])
-def test_smoke_boots_its_server_in_a_second_job_if_there_is_a_core_for_it(monkeypatch, cores, jobs):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: cores)
-    monkeypatch.setattr("vllm_conformance.cli.jobs.BYTES_A_JOB", 1)
-    defaults = {name: each.get("default") for name, each in SELECTORS.items()}
-    assert default_jobs(defaults | {"backend": ["cpu"], "profile": "smoke"}) == jobs
+def test_the_workers_follow_the_cores_and_the_room_on_the_devices(monkeypatch, chosen, cores, on_devices, expected):
+    monkeypatch.setattr(jobs, "_cores", lambda: cores)
+    monkeypatch.setattr(jobs, "BYTES_A_JOB", 1)
+    monkeypatch.setattr(jobs.Host, "room_on_devices", lambda *_: on_devices)
+    assert (
+        jobs.default_jobs({name: each.get("default") for name, each in (SELECTORS | RUN_OPTIONS).items()} | chosen)
+        == expected
+    )
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_an_engine_that_hangs_until_the_time_is_up_is_a_timeout(tmp_path, jobs):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_engine_that_hangs_until_the_time_is_up_is_a_timeout(tmp_path, workers):
     hangs = "cpu/llama/eager/bfloat16/sampling.frequency-penalty-tokens"
     words = [*LLAMA_EAGER, *checks("batch.single", "sampling.frequency-penalty-tokens"), "--step-timeout=1400"]
     env = environment(PLANTED, PLANTED_FAULT="decode-hangs")
-    result = suite("run", *words, f"--jobs={jobs}", "--time-budget=0.7", "--report", tmp_path, env=env)
+    result = suite("run", *words, f"--jobs={workers}", "--time-budget=0.7", "--report", tmp_path, env=env)
     assert result.returncode == 1, result.stdout
     assert (cases(tmp_path)[hangs]["status"], cases(tmp_path)[hangs]["place"]) == ("timeout", "threading.py in wait")

@@ -17,10 +17,10 @@ from vllm_conformance.backends import known_backends
 from vllm_conformance.cli import doctor
 from vllm_conformance.core.traffic import Request
 from vllm_conformance.drift.uses import installed_vllm, uses
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.planning.discovery import all_requirements
+from vllm_conformance.specs.spec import EngineSpec
 
 # A file of vLLM, a text in it, what a later release might have in its place, and the name that is then missing.
 RENAMES = [
@@ -101,7 +101,7 @@ def test_doctor_names_what_a_release_has_renamed_before_it_starts_anything(tmp_p
         (copy / file).unlink()
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")
     monkeypatch.setattr(doctor, "installed_vllm", lambda: copy)
-    monkeypatch.setattr(doctor, "Lab", Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(doctor, "EnginePool", Mock(side_effect=InterruptedError))
     with pytest.raises(InterruptedError):
         doctor.examine()
     printed = capsys.readouterr().out

@@ -7,7 +7,7 @@ from vllm_conformance.core.traffic import REFUSED, Constraint, Images, Request, 
 from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.engine.http.routes import completions_of
-from vllm_conformance.lab.combination import Combination
+from vllm_conformance.handles.combination import Combination
 from vllm_conformance.oracle.agreement import (
     assert_agrees_with_baseline,
     assert_seeds_keep_repeating,
@@ -44,7 +44,7 @@ from vllm_conformance.oracle.vectors import assert_vectors_match
 from vllm_conformance.planning import built_in_features as features
 from vllm_conformance.planning import combinations, deployments
 from vllm_conformance.planning.features import Feature, Setup, ignored_option
-from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement, shipped_mode
+from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
 from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
@@ -122,7 +122,6 @@ __all__ = [
     "scenes",
     "search_beams",
     "serve_together",
-    "shipped_mode",
     "tempted",
     "text_of",
     "witness",

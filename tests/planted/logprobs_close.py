@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vllm_conformance.core.errors import Outcome
-from vllm_conformance.lab.handle import Engine
+from vllm_conformance.handles.handle import Engine
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.reference.protocol import Passage
 from vllm_conformance.workloads.builder import Workloads
@@ -45,7 +45,7 @@ class LogprobsClose:
         setup = PLAIN if engine._spec.setup.uncompiled or engine._spec.setup.large else engine._spec.setup
         # The rule has no proof of a feature, and its reference does nothing alike.
         bare = tuple(replace(each, took_effect=lambda facts: True, reference=None) for each in setup.features)
-        engine = Engine(engine._lab, replace(engine._spec, setup=replace(setup, features=bare)))
+        engine = Engine(engine._pool, replace(engine._spec, setup=replace(setup, features=bare)))
         workloads = Workloads(engine, seed=0, family="logprobs-close", profile="standard")
         requests = [workloads.request(length, TOKENS, logprobs=TOP) for length in PROMPT_LENGTHS]
         try:

@@ -17,7 +17,7 @@ from serving import served
 from vllm_conformance import cli
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.engine import environment
-from vllm_conformance.lab.host import Host
+from vllm_conformance.pool.host import Host
 
 PLUGIN_FOLDER = Path(__file__).resolve().parent
 _servers = contextlib.ExitStack()

@@ -72,9 +72,10 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add("run", _run, "run the checks on the installed vLLM", SELECTORS | RUN_OPTIONS)
     run.add_argument(
-        "--jobs", type=int, metavar="N", help="models to test at once (default: 2 for tiny models on the CPU, else 1)"
+        "--jobs", type=int, metavar="N", help="engines to test at once (default: as many tiny models as fit, else 1)"
     )
-    add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
+    listing = add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
+    listing.add_argument("--engines", action="store_true", help="print the engines that it boots instead")
     add("doctor", _doctor, "say what is installed, which backend is active and what is missing", {})
     checkpoint = add(
         "checkpoint", _checkpoint, "write a tiny model to a folder, to be served", {"seed": SELECTORS["seed"]}
@@ -87,7 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     gate.add_argument(
         "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
     )
-    gate.add_argument("--require", type=str.lower, choices=PROFILES, help="demand this profile's whole case list")
+    gate.add_argument(
+        "--require", type=str.lower, choices=PROFILES, help="demand a whole run of this profile, or of a larger one"
+    )
     gate.add_argument("--output", type=Path, metavar="DIR", help="write the merged page, JUnit XML and summary here")
     gate.add_argument(
         "--known-failures", type=Path, action="append", default=[], metavar="FILE", help="apply these entries too"
@@ -113,7 +116,9 @@ def _run(arguments: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
 
     from vllm_conformance.cli.jobs import default_jobs
 
-    jobs = default_jobs(vars(arguments)) if arguments.jobs is None else arguments.jobs
+    jobs, sharers = default_jobs(vars(arguments)) if arguments.jobs is None else (arguments.jobs, 1)
+    if vars(arguments)["jobs-per-device"] is None:
+        vars(arguments)["jobs-per-device"] = sharers
     if jobs < 1:
         raise UsageError("--jobs must be 1 or more")
     # The user's folder and stack may hold pytest settings and plugins that were never meant for this run.
@@ -141,13 +146,16 @@ def _run(arguments: argparse.Namespace, plugins: Sequence[object] = ()) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from vllm_conformance.planning.plan import idle_selectors, plan
+    from vllm_conformance.planning.plan import engines, idle_selectors, plan
     from vllm_conformance.planning.selection import select
     from vllm_conformance.results.hindsight import with_hindsight
 
     selection = with_hindsight(select(vars(arguments)), arguments.baseline)
     sys.stderr.writelines(f"{warning}\n" for warning in idle_selectors(selection))
-    sys.stdout.writelines(f"{case.id}\n" for case in plan(selection))
+    cases = plan(selection)
+    sys.stdout.writelines(
+        f"{each}\n" for each in (engines(cases) if arguments.engines else (case.id for case in cases))
+    )
     return 0
 
 
@@ -166,13 +174,7 @@ def _checkpoint(arguments: argparse.Namespace) -> int:
 def _gate(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.reports import gate
 
-    def required(backend: str, revision: int) -> list[str]:
-        from vllm_conformance.planning.revisions import required_cases
-
-        return required_cases(backend, arguments.require, revision)
-
-    profile, files = arguments.require, arguments.known_failures
-    return gate(arguments.reports, arguments.baseline, required if profile else None, profile, arguments.output, files)
+    return gate(arguments.reports, arguments.baseline, arguments.require, arguments.output, arguments.known_failures)
 
 
 def _show(arguments: argparse.Namespace) -> int:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from vllm_conformance.core.errors import SuiteError, UsageError
 from vllm_conformance.engine.http.command import option_words
-from vllm_conformance.lab import sizes
-from vllm_conformance.lab.endpoint import servable
-from vllm_conformance.lab.given import state_arguments
-from vllm_conformance.lab.lab import Lab, Settings
 from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.pool.endpoint import servable
+from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.results.files import refusing_os_errors
+from vllm_conformance.specs import sizes
+from vllm_conformance.specs.given import state_arguments
 
 
 def write_checkpoint(selector: str, folder: Path, seed: int) -> int:
@@ -26,14 +26,14 @@ def write_checkpoint(selector: str, folder: Path, seed: int) -> int:
     with refusing_os_errors(folder):
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty; name a new folder")
-        lab = Lab(Settings(seed=seed), lambda text: print(f"[{text}]", file=sys.stderr))
+        pool = EnginePool(Settings(seed=seed), lambda text: print(f"[{text}]", file=sys.stderr))
         try:
-            checkpoint = lab.references.checkpoint(servable(model))
+            checkpoint = pool.references.checkpoint(servable(model))
             shutil.copytree(checkpoint.path, folder, dirs_exist_ok=True)
         except SuiteError as error:
             raise UsageError(str(error)) from error
         finally:
-            lab.close()
+            pool.close()
     arguments = {"dtype": "bfloat16", "max_model_len": sizes.length({}, "standard"), **model.recipe.engine}
     arguments |= state_arguments(servable(model), checkpoint)
     words = [word for argument in arguments.items() for word in option_words(*argument)]

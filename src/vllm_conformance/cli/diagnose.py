@@ -98,7 +98,7 @@ def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) ->
     else:
         _say(f"running {case['id']} again")
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-            status = run([*words, "--report", scratch], [explainer])
+            status = run([*words, "--report", scratch, "--jobs=1"], [explainer])
         for error in explainer.raised:
             raise UsageError(f"{case['id']} could not be explained: {error}") if isinstance(error, Outcome) else error
         if status > 1 or not (explainer.explanation.failure or explainer.explanation.left):

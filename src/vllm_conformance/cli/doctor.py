@@ -10,8 +10,8 @@ from vllm_conformance.backends import backend_for, known_backends
 from vllm_conformance.backends.declaration import Backend
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.drift.uses import installed_vllm, missing_from
-from vllm_conformance.lab.host import absence
-from vllm_conformance.lab.lab import Lab, Settings
+from vllm_conformance.pool.host import absence
+from vllm_conformance.pool.pool import EnginePool, Settings
 
 # Each quietly changes what a mode does, so `mode` would fail.
 DOWNGRADES = {
@@ -29,11 +29,11 @@ def examine() -> int:
     if lost:
         print("The installed vLLM lacks names that the suite uses. Cases that need them will end as `error`:")
         print(*(f"  {use}" for use in lost), "", sep="\n", flush=True)
-    lab = Lab(Settings(), lambda text: print(f"[{text}]", file=sys.stderr))
+    pool = EnginePool(Settings(), lambda text: print(f"[{text}]", file=sys.stderr))
     try:
-        stack = lab.stack()
+        stack = pool.stack()
     finally:
-        lab.close()
+        pool.close()
     active = backend_for(stack.platform_classes)
     for need in stack.unmet_needs:
         needing = _needing(need, active) if active else []
@@ -60,13 +60,13 @@ def examine() -> int:
     warnings = [
         f"{name} is set: it {effect}."
         for name, effect in DOWNGRADES.items()
-        if lab.environment.get(name, "0").lower() not in ("", "0", "false")
+        if pool.environment.get(name, "0").lower() not in ("", "0", "false")
     ]
     if stack.count_error:
         warnings.append(
             f"The platform cannot count its devices, so `parallel` needs two or will not boot: {stack.count_error}"
         )
-    if not shutil.which(lab.environment.get("CXX", "g++")):
+    if not shutil.which(pool.environment.get("CXX", "g++")):
         warnings.append("No C++ compiler was found, and Inductor needs one on a CPU: install g++, or set CXX.")
     for warning in warnings:
         print(f"\nWarning: {warning}")

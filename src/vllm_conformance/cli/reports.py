@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.gate.coverage import RequiredCases
 from vllm_conformance.gate.devices import tell_devices_apart
 from vllm_conformance.gate.excusing import excuse
 from vllm_conformance.gate.rule import rule
@@ -29,7 +28,6 @@ Style = Literal["terminal", "markdown", "html", "junit"]
 def gate(
     directories: Sequence[Path],
     baseline: Sequence[Path] = (),
-    required: RequiredCases | None = None,
     profile: str | None = None,
     output: Path | None = None,
     known_failures: Sequence[Path] = (),
@@ -40,9 +38,9 @@ def gate(
         supersede_views(Path(output))
     known, reports, earlier = load_known_failures(known_failures), _read_all(directories), read_reports(baseline)
     for report in reports if known_failures else ():
-        excuse(report, known, _standard_cases, date.today())
+        excuse(report, known, _usual_cases, date.today())
     tell_devices_apart(reports, earlier)
-    ruling = rule(reports, earlier, required, profile)
+    ruling = rule(reports, earlier, profile)
     _print(terminal_summary(reports, ruling))
     if output is not None:
         write_ruling(output, reports, ruling)
@@ -73,11 +71,10 @@ def draft(directories: Sequence[Path]) -> int:
     return 0
 
 
-def _standard_cases(backend: str) -> list[str]:
-    from vllm_conformance.backends import known_backends
-    from vllm_conformance.planning.plan import whole_profile
+def _usual_cases(backend: str) -> list[str]:
+    from vllm_conformance.planning.plan import nameable
 
-    return whole_profile(backend, "standard") if backend in known_backends() else []
+    return nameable(backend, usual_only=True)
 
 
 def _print(text: str) -> None:

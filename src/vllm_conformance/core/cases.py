@@ -6,18 +6,15 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 CORE_FAMILIES = ("parity", "dispatch", "batch", "sampling", "recompile", "mode")
-FEATURE_FAMILIES = ("scheduling", "lora", "speculation", "parallel")
-# Each runs on the built-in models whose recipe is `meant_for` it.
-FOCUSED_FAMILIES = (
-    *("server", "context", "latency", "structured", "quantization", "multimodal", "pooling"),
-    *("transfer", "combination", "kernel"),
+FAMILIES = (
+    *CORE_FAMILIES,
+    *("scheduling", "lora", "speculation", "parallel", "server", "context", "latency", "structured", "quantization"),
+    *("multimodal", "pooling", "transfer", "combination", "kernel"),
 )
-# These have some requirements that run so.
-PARTLY_FOCUSED_FAMILIES = ("speculation", "parallel")
 # Requirements that only an option plans.
 OPTIONAL = ("scheduling.explore", "scheduling.replay")
-FAMILIES = CORE_FAMILIES + FEATURE_FAMILIES + FOCUSED_FAMILIES
 REQUIREMENT_ID = r"[A-Za-z][A-Za-z0-9_]*\.[A-Za-z0-9][A-Za-z0-9_.-]*"
+# Each includes the one before it.
 PROFILES = ("smoke", "standard", "release")
 
 Status = Literal["pass", "fail", "crash", "timeout", "blocked", "unsupported", "error"]

@@ -58,6 +58,10 @@ class Nonconformance(Outcome):
     status = "fail"
 
 
+class Ignored(Nonconformance):
+    """The engine accepted an option, and does not have it."""
+
+
 class Malformed(Nonconformance):
     """The answer has no values that could be compared."""
 

@@ -61,6 +61,15 @@ def witness(what: str, happened: object) -> None:
     _current.witnesses += 1
 
 
+def require_some() -> None:
+    witness("the check reached the behaviour that it is about", _current.witnesses)
+
+
+def restart() -> None:
+    """For a second try at the same case."""
+    vars(_current).update(vars(Evidence()))
+
+
 def note(text: str) -> None:
     if text not in _current.notes:
         _current.notes.append(text)

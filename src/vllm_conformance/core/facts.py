@@ -43,8 +43,6 @@ class Stack:
     unmet_needs: tuple[str, ...] = ()
     # What stands in for the device; empty on real hardware.
     rehearsal: str = ""
-    # A checksum for each source file of vLLM and its plugins.
-    sources: dict[str, str] = field(default_factory=dict)
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -58,9 +58,8 @@ RUN_OPTIONS: dict[str, dict[str, Any]] = {
     },
     "jobs-per-device": {
         "type": int,
-        "default": 1,
         "metavar": "N",
-        "help": "engines that may share an accelerator (default 1)",
+        "help": "engines that may share an accelerator (default: as many as fit, if `run` chooses the jobs; else 1)",
     },
     "boot-timeout": {
         "type": float,

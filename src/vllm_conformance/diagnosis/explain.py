@@ -14,9 +14,9 @@ from vllm_conformance.diagnosis.modules import look_inside
 from vllm_conformance.diagnosis.switches import Switchboard
 from vllm_conformance.diagnosis.traffic import Shrinker
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
-from vllm_conformance.lab.lab import Lab
+from vllm_conformance.pool.pool import EnginePool
 from vllm_conformance.results.explanation import Explanation
-from vllm_conformance.session.context import CONTEXT
+from vllm_conformance.session.context import CONTEXT, case_of
 
 NOT_IN_THE_OUTPUT = "Every request was served right. The case objects to no number, so its message is the diagnosis."
 
@@ -34,19 +34,24 @@ class Explainer:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-        lab, capture = pyfuncitem.config.stash[CONTEXT].lab, pyfuncitem.config.pluginmanager.getplugin("capturemanager")
+        pool, capture = (
+            pyfuncitem.config.stash[CONTEXT].pool,
+            pyfuncitem.config.pluginmanager.getplugin("capturemanager"),
+        )
 
         def say(text: str) -> None:
             with capture.global_and_fixture_disabled():
                 print(f"[{text}]", file=sys.stderr, flush=True)
 
-        lab.history = []
+        if (case := case_of(pyfuncitem)) and str(case.id) != self.explanation.case and case.sharers:
+            return (yield)  # It only shares the boot.
+        pool.history = []
         try:
             result = yield
         except (Nonconformance, EngineFailure) as failure:
             self.explanation.failure = str(failure)
             try:
-                self._take_apart(lab, failure, say)
+                self._take_apart(pool, failure, say)
             except Exception as error:  # pytest would take it for the case's own outcome.
                 self.raised.append(error)
             raise
@@ -56,8 +61,8 @@ class Explainer:
         self.explanation.left = "The case passes here."
         return result
 
-    def _take_apart(self, lab: Lab, failure: Outcome, say: Callable[[str], None]) -> None:
-        history, lab.history, bench, explanation = lab.history or [], None, Bench(lab), self.explanation
+    def _take_apart(self, pool: EnginePool, failure: Outcome, say: Callable[[str], None]) -> None:
+        history, pool.history, bench, explanation = pool.history or [], None, Bench(pool), self.explanation
         found = bench.first_attempt(history, failure.status)
         if history and not found:
             found = bench.lone_attempt(history[-1], failure.record.clause)

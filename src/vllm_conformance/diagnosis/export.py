@@ -41,7 +41,7 @@ class Exporter:
 
     def write(self, bench: Bench, attempt: Attempt, failed: Failed) -> None:
         spec, engine = attempt.spec, bench.engine(attempt)
-        checkpoint, stack = engine.checkpoint, bench.lab.stack()
+        checkpoint, stack = engine.checkpoint, bench.pool.stack()
         if not checkpoint.task.startswith("generation"):
             raise UsageError(f"only generation can be exported, and the model's task is {checkpoint.task}")
         if engine.reference.logprobs_mode != RAW:

@@ -9,6 +9,7 @@ from vllm_conformance.core.errors import EngineFailure
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
+from vllm_conformance.handles.inside import Inside
 from vllm_conformance.reference.protocol import Inspection
 from vllm_conformance.results.explanation import Culprit, Explanation
 
@@ -26,10 +27,10 @@ def look_inside(bench: Bench, attempt: Attempt, failed: Failed, explanation: Exp
     elif max(lengths) > LONGEST_INSPECTED:
         explanation.left = f"Modules are looked at in sequences of up to {LONGEST_INSPECTED} tokens only."
     else:
-        engine.stop()
+        bench.pool.stop()
         try:
             bench.serve(replace(attempt, batches=attempt.batches[:-1]))
-            with engine.capturing() as files:
+            with Inside(engine).capturing() as files:
                 run = bench.serve(replace(attempt, batches=attempt.batches[-1:]))
         except EngineFailure as failure:
             explanation.left = f"The engine failed while its modules were recorded. {failure}"

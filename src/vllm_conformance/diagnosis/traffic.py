@@ -22,7 +22,7 @@ class Shrinker:
     def __init__(self, bench: Bench, attempt: Attempt, failed: Failed) -> None:
         self._bench, self._original = bench, failed
         self.attempt, self.failed = attempt, failed
-        self._runs, self._last_boot = MOST_RUNS, bench.lab.boots + MOST_BOOTS
+        self._runs, self._last_boot = MOST_RUNS, bench.pool.boots + MOST_BOOTS
         self._fresh = True
 
     def shrink(self) -> None:
@@ -37,7 +37,7 @@ class Shrinker:
         for batch in reversed(range(len(self.attempt.batches))):
             self._shrink_batch(batch)
         if isinstance(self.failed.failure, Nonconformance) and not self._fresh:
-            self._fresh, self._runs, self._last_boot = True, 1, self._bench.lab.boots + 1
+            self._fresh, self._runs, self._last_boot = True, 1, self._bench.pool.boots + 1
             if not self._keeps(self.attempt):
                 self.attempt, self.failed = sure
 
@@ -60,7 +60,7 @@ class Shrinker:
 
     def _keeps(self, attempt: Attempt) -> bool:
         self._runs -= 1
-        if self._runs >= 0 and self._bench.lab.boots < self._last_boot:
+        if self._runs >= 0 and self._bench.pool.boots < self._last_boot:
             with contextlib.suppress(Unsupported, SuiteError):
                 if (failed := self._bench.failure(attempt, self._fresh)) and failed.is_like(self._original):
                     self.attempt, self.failed = attempt, failed

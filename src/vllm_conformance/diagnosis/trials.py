@@ -14,16 +14,16 @@ from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.tables import merged
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.protocol import Generate, Pool
-from vllm_conformance.lab.handle import Engine
-from vllm_conformance.lab.history import Sent
-from vllm_conformance.lab.lab import Lab
-from vllm_conformance.lab.spec import SIBLING, EngineSpec
+from vllm_conformance.handles.handle import Handle
 from vllm_conformance.oracle.assertions import (
     assert_distributed_right,
     assert_each_distributed_right,
     assert_served_right,
 )
 from vllm_conformance.oracle.vectors import assert_vectors_match
+from vllm_conformance.pool.history import Sent
+from vllm_conformance.pool.pool import EnginePool
+from vllm_conformance.specs.spec import SIBLING, EngineSpec
 
 Batch = Generate | Pool
 # An error that is shrunk to the very edge of its bound would be hard to tell from noise.
@@ -68,17 +68,17 @@ class Failed:
 
 
 class Bench:
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
-        self._engines: list[tuple[object, Engine]] = []
+    def __init__(self, pool: EnginePool) -> None:
+        self.pool = pool
+        self._engines: list[tuple[object, Handle]] = []
 
-    def engine(self, attempt: Attempt) -> Engine:
-        """The lab knows an engine by its name, so each configuration gets a new one."""
+    def engine(self, attempt: Attempt) -> Handle:
+        """The pool knows an engine by its name, so each configuration gets a new one."""
         spec = attempt.spec
         identity = (spec.name, spec.setup.features, dict(attempt.overrides))
         if not (known := next((engine for each, engine in self._engines if each == identity), None)):
             setup = replace(spec.setup, name=f"{spec.setup.name}{SIBLING}{len(self._engines)}", served=False)
-            known = Engine(self.lab, replace(spec, setup=setup), attempt.overrides)
+            known = Handle(self.pool, replace(spec, setup=setup), attempt.overrides)
             self._engines.append((identity, known))
         return known
 
@@ -98,7 +98,7 @@ class Bench:
     def failure(self, attempt: Attempt, fresh: bool = False) -> Failed | None:
         """Raises Unsupported or SuiteError if the attempt cannot be made."""
         if fresh:
-            self.lab.stop()
+            self.pool.stop()
         try:
             return self.judged(attempt, self.serve(attempt))
         except EngineFailure as failure:

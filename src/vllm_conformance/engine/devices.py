@@ -31,7 +31,7 @@ def claim(
 
     A device has room for `sharers` engines. One that shares with nobody waits until it is empty.
     """
-    if _is_host(backend):
+    if is_host(backend):
         yield {}
         return
     variables = [backend.device_env, *backend.device_env_aliases] if backend.device_env else []
@@ -58,13 +58,13 @@ def claim(
 def turn_to_hold_and_wait(backend: Backend, waiting: Waiting) -> Iterator[None]:
     """Two engines that each hold a device, and each want a second engine beside them, would wait for ever."""
     with ExitStack() as locks:
-        while not (_is_host(backend) or _take(locks, {f"{backend.name}-second-engine": fcntl.LOCK_EX})):
+        while not (is_host(backend) or _take(locks, {f"{backend.name}-second-engine": fcntl.LOCK_EX})):
             waiting()
             time.sleep(1)
         yield
 
 
-def _is_host(backend: Backend) -> bool:
+def is_host(backend: Backend) -> bool:
     return backend.device_type == "cpu" and not backend.device_env
 
 

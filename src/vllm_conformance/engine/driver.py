@@ -1,4 +1,4 @@
-"""A Driver carries requests to one engine. Checks, the lab and the oracle do not know how."""
+"""A Driver carries requests to one engine. Checks, the pool and the oracle do not know how."""
 
 from __future__ import annotations
 
@@ -41,9 +41,6 @@ class Driver(ABC):
 
     @abstractmethod
     def generate(self, workload: Generate) -> Run: ...
-
-    @abstractmethod
-    def remove_adapter(self, adapter_id: int) -> None: ...
 
     @abstractmethod
     def end(self, gently: bool) -> None:

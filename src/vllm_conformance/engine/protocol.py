@@ -24,6 +24,14 @@ class InspectStack(Question[Stack]):
     """Import vLLM, and say what is installed."""
 
 
+class ImportForForks(Question[bool]):
+    """Import vLLM, and say whether that left nothing which a fork would lose: no open device, and no thread."""
+
+
+class HoldDevice(Question[int]):
+    """Compute on the device, keep it open, and give its free bytes."""
+
+
 class ProbeToolchain(Question[None]):
     cache: str
 
@@ -182,7 +190,7 @@ class EndTrial(RankQuestion[WrappingTrial]):
     pass
 
 
-ImporterQuestion = InspectStack | ProbeToolchain
+ImporterQuestion = ImportForForks | HoldDevice | InspectStack | ProbeToolchain
 # The pytest process asks these of the ranks. The engine's own process asks the rest.
 ProbeQuestion = (
     Compilations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.driver import Driver, Launch
-from vllm_conformance.engine.protocol import Boot, Generate, RemoveAdapter
+from vllm_conformance.engine.protocol import Boot, Generate
 from vllm_conformance.process.wire import Question, Value
 
 SERVICE = "vllm_conformance.engine.child.service:EngineService"
@@ -28,9 +28,6 @@ class StepwiseDriver(Driver):
 
     def generate(self, workload: Generate) -> Run:
         return self.ask(workload)
-
-    def remove_adapter(self, adapter_id: int) -> None:
-        self.ask(RemoveAdapter(adapter_id))
 
     def ask(self, question: Question[Value]) -> Value:
         with self.launch.progress.during("serving", f"waiting for {self.launch.name}") as waiting:

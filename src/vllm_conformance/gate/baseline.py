@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from vllm_conformance.gate.coverage import shortfalls
 from vllm_conformance.gate.verdict import describe
-from vllm_conformance.results.identity import differences, disagreements
+from vllm_conformance.results.identity import differences, disagreements, identity_of
 from vllm_conformance.results.reader import Report
-from vllm_conformance.results.records import FAILURES, Record
+from vllm_conformance.results.records import FAILURES, Record, to_json
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Comparison:
     regressions: list[str] = field(default_factory=list)
     vanished: list[str] = field(default_factory=list)
     turned_unsupported: list[str] = field(default_factory=list)
+    left_the_profile: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
     compared: int = 0
     build_changes: list[str] = field(default_factory=list)
@@ -27,9 +29,13 @@ def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison
     earlier = {case["id"]: case for report in baseline for case in report.cases}
     comparison.compared = len(current.keys() & earlier.keys())
     left_out = {case_id for report in reports for case_id in report.left_out}
+    # A mode that is gone altogether was taken out of the declaration, and not out of the profile.
+    replanned = dict.fromkeys(map(_mode_of, current), 0) if _is_replanned(baseline, reports) else {}
     for case_id, old in earlier.items():
         case, was = current.get(case_id), old["status"]
-        if case is None:
+        if case is None and _mode_of(case_id) in replanned:
+            replanned[_mode_of(case_id)] += 1
+        elif case is None:
             comparison.vanished += [] if case_id in left_out else [f"{case_id} (was {was})"]
         elif case["status"] == "unsupported" and was in ("pass", "unsupported") and old.get("culprits"):
             # The rest of such a case is still proved, so what counts is whether more is refused than before.
@@ -44,7 +50,33 @@ def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison
             comparison.regressions.append(f"{describe(case)} (was pass)")
         elif case["status"] == "pass" and was in (*FAILURES, "error"):
             comparison.fixes.append(f"{case_id} (was {was})")
+    if gone := sum(replanned.values()):
+        comparison.left_the_profile.append(
+            f"{gone:,} of the baseline's cases, which another release of the suite planned"
+        )
     return comparison
+
+
+def _mode_of(case_id: str) -> tuple[str, str]:
+    backend, _, mode, *_ = case_id.split("/")
+    return backend, mode
+
+
+def _is_replanned(baseline: Sequence[Report], reports: Sequence[Report]) -> bool:
+    """The same was asked of another release of the suite, whose profiles may hold other cases."""
+
+    def asked(side: Sequence[Report]) -> set[str]:
+        names = ("profile", "models", "modes", "dtypes", "checks", "filter")
+        return {to_json([report.selection.get(name) or None for name in names]) for report in side}
+
+    def suites(side: Sequence[Report]) -> set[object]:
+        return {identity_of(each).get("suite code") for report in side for each in report.environments}
+
+    has_selectors = any(
+        each.selection.get(name) for each in reports for name in ("models", "modes", "dtypes", "checks")
+    )
+    is_as_asked = asked(baseline) == asked(reports) and (has_selectors or not shortfalls(reports))
+    return is_as_asked and suites(baseline).isdisjoint(suites(reports))
 
 
 def builds(reports: Sequence[Report]) -> dict[str, Record]:

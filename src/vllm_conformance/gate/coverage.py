@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.gate.devices import MARK
 from vllm_conformance.gate.proof import cases_by_backend, missing_proof, proves_something
 from vllm_conformance.gate.verdict import build_mismatches, defects
 from vllm_conformance.results.identity import differences
+from vllm_conformance.results.older import share_of_profile
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import to_json
 from vllm_conformance.results.text import counted, some_of
 
-# A profile's case ids, given a backend and a revision.
-RequiredCases = Callable[[str, int], Sequence[str]]
 _MOST_SHARDS_NAMED = 20
 
 
@@ -62,68 +60,32 @@ def missing_shards(reports: Sequence[Report]) -> list[str]:
     return lines
 
 
-def shortfalls(reports: Sequence[Report], profile: str, required: RequiredCases) -> list[str]:
-    """What the reports lack of a profile's whole case list, for each backend that they hold."""
-    recorded = {case["id"] for report in reports for case in report.cases}
-    lines = []
-    for backend, revision in revisions_run(reports).items():
-        whole = (f"{backend}/{each.partition('/')[2]}" for each in required(backend.partition(MARK)[0], revision))
-        if absent := [case_id for case_id in whole if case_id not in recorded]:
-            lines.append(
-                f"{backend}: at revision {revision}, the {profile} profile requires "
-                f"{counted(len(absent), 'more case')}: {some_of(absent)}"
-            )
-    lines += [
-        f"{report.directory}: a run with a time budget satisfies no profile"
-        for report in reports
-        if report.selection.get("time_budget")
-    ]
-    if profile == "release":
-        # Selectors can widen a smaller profile to the same ids, but not to the same samples.
-        lines += [
-            f"{report.directory}: run with the {report.selection['profile']} profile, "
-            "which takes smaller samples than release"
-            for report in reports
-            if report.selection.get("profile") not in (None, "release")
-        ]
-    return lines
-
-
-def revisions_run(reports: Sequence[Report]) -> dict[str, int]:
-    """For each backend, the newest revision of the profiles that one of its reports was run with."""
-    pairs = {(backend_of(case_id), report.revision) for report in reports for case_id in report.plan}
-    return dict(sorted(pairs))
-
-
-def narrowings(reports: Sequence[Report]) -> list[str]:
-    """How each backend's cases fall short of the whole profile that they were run with."""
+def shortfalls(reports: Sequence[Report], required: str | None = None) -> list[str]:
+    """How each backend's cases fall short of a whole profile: the required one, a larger one, or else their own."""
     runs: defaultdict[tuple[str, str], list[Report]] = defaultdict(list)
     for report in reports:
         for backend in dict.fromkeys(map(backend_of, report.plan)):
             runs[backend, report.selection.get("profile", "standard")].append(report)
-    counts = {key: _share_of_profile(*key, own) for key, own in runs.items()}
-    whole = {backend for (backend, _), (planned, size) in counts.items() if planned >= size > 0}
-    return [
-        f"covers {planned:,} of the {size:,} cases of the {profile} profile on {backend}"
-        if size
-        else f"does not say how much of the {profile} profile on {backend} it covers"
-        for (backend, profile), (planned, size) in counts.items()
-        if backend not in whole
-    ]
+    lines, enough = {}, PROFILES[PROFILES.index(required) :] if required else PROFILES
+    for (backend, profile), own in runs.items():
+        planned, size = _share_of_profile(backend, profile, own)
+        if profile not in enough:
+            lines[backend, profile] = f"is of the {profile} profile on {backend}, and not of {required}"
+        elif not size:
+            lines[backend, profile] = f"is of only a part of the {profile} profile on {backend}"
+        elif planned < size:
+            lines[backend, profile] = f"covers {planned:,} of the {size:,} cases of the {profile} profile on {backend}"
+    whole = {backend for backend, _ in runs.keys() - lines.keys()}
+    return [line for (backend, _), line in lines.items() if backend not in whole]
 
 
 def _share_of_profile(backend: str, profile: str, reports: Sequence[Report]) -> tuple[int, int]:
     name, plans = backend.partition(MARK)[0], [plan for report in reports for plan in report.of_type("plan")]
     planned = {each.partition("/")[2] for report in reports for each in report.plan if backend_of(each) == backend}
-    if size := (plans[0].get("profile_sizes") or {}).get(name):
-        beyond = (each for plan in plans for each in plan.get("beyond_profile", ()) if backend_of(each) == name)
-        return len(planned - {each.partition("/")[2] for each in beyond}), size
-    from vllm_conformance.planning.revisions import required_cases
-
-    with contextlib.suppress(UsageError):
-        listed = {each.partition("/")[2] for each in required_cases(name, profile, reports[0].revision)}
-        return len(planned & listed), len(listed)
-    return 0, 0
+    if not (size := (plans[0].get("profile_sizes") or {}).get(name)):
+        return share_of_profile(name, profile, planned, plans)
+    beyond = (each for plan in plans for each in plan.get("beyond_profile", ()) if backend_of(each) == name)
+    return len(planned - {each.partition("/")[2] for each in beyond}), size
 
 
 def _overlaps(reports: Sequence[Report]) -> list[str]:

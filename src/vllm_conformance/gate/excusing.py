@@ -11,7 +11,7 @@ from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import standing
 
 
-def excuse(report: Report, known: KnownFailures, standard_cases: Callable[[str], Sequence[str]], today: date) -> None:
+def excuse(report: Report, known: KnownFailures, usual_cases: Callable[[str], Sequence[str]], today: date) -> None:
     """Only what has been read changes. No entry can excuse a backend that was not there."""
     for backend, environment in {each["backend"]: each for each in report.environments if each.get("backend")}.items():
         version, device = str(environment["build"].get("vllm")), environment.get("device") or ""
@@ -23,7 +23,7 @@ def excuse(report: Report, known: KnownFailures, standard_cases: Callable[[str],
             judged = here.judge(case["id"], OutcomeRecord.of(case), version, device, today)
             if judged.known or judged.problem:
                 case.update(vars(judged))
-        whole = standard_cases(backend) if any(entry.is_scope for entry in here.entries) else ()
+        whole = usual_cases(backend) if any(entry.is_scope for entry in here.entries) else ()
         report.records[1:1] = here.scopes(backend, cases, whole, version, device)
         # Patterns are not held to the list of cases, which may have changed since the report was made.
         report.problems += here.expired([backend], version, device, today)

@@ -8,11 +8,8 @@ from vllm_conformance.core.cases import CaseId
 from vllm_conformance.gate.baseline import Comparison, builds, compare, described
 from vllm_conformance.gate.conformance import conformance
 from vllm_conformance.gate.coverage import (
-    RequiredCases,
     missing_shards,
-    narrowings,
     refusals,
-    revisions_run,
     shortfalls,
 )
 from vllm_conformance.gate.proof import UNDECLARED, not_proved, undeclared
@@ -36,7 +33,6 @@ _MOST_CAUSES = 100
 def rule(
     reports: Sequence[Report],
     baseline: Sequence[Report] = (),
-    required: RequiredCases | None = None,
     profile: str | None = None,
     *,
     some_shards: bool = False,
@@ -44,13 +40,13 @@ def rule(
     """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
     refused = refusals(reports)
     absent_shards = missing_shards(reports)
-    narrowed = narrowings(reports) if required is None else []
+    narrowed = shortfalls(reports, profile)
     profiles = " and ".join(sorted({report.selection.get("profile", "standard") for report in reports}))
-    scope = "not held to a profile" if narrowed else f"the whole {profiles} profile"
-    if required is not None:
-        refused += shortfalls(reports, profile or "required", required)
-        revisions = " and ".join(map(str, sorted(set(revisions_run(reports).values()) or [1])))
-        scope = f"held to the whole {profile or 'required'} profile at revision {revisions}"
+    scope = "not held to a profile" if narrowed else f"held to the whole {profile or profiles} profile"
+    if profile:
+        refused += [f"the evidence {shortfall}" for shortfall in narrowed]
+        hurried = (report.directory for report in reports if report.selection.get("time_budget"))
+        refused += [f"{directory}: a run with a time budget satisfies no profile" for directory in hurried]
     if not some_shards:
         refused += absent_shards
     elif absent_shards:
@@ -113,6 +109,7 @@ def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report], com
         Section("Regressions", comparison.regressions, fails=True),
         Section("Vanished", comparison.vanished, fails=True),
         Section("Turned unsupported", comparison.turned_unsupported, fails=True),
+        Section("No longer in the profile", comparison.left_the_profile, fails=False),
         Section("Fixes", comparison.fixes, fails=False),
         Section("Build changes", comparison.build_changes, fails=False),
     ]

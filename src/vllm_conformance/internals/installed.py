@@ -84,6 +84,14 @@ def device_memory() -> int:
     return 0
 
 
+def free_bytes_once_opened() -> int:
+    import torch
+
+    kind = current_platform.device_type
+    torch.ones(8, device=kind).sum().item()
+    return int(getattr(torch, kind).mem_get_info()[0])
+
+
 def device_name() -> str:
     if current_platform.is_cpu():
         import cpuinfo

@@ -24,9 +24,9 @@ HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 @cache
 def built_in_models() -> dict[str, Model]:
-    """The core models first, Llama at their head."""
+    """Llama first."""
     models = [replace(read_recipe(file), selector=file.stem) for file in (FIXTURES / "models").glob("*.toml")]
-    models.sort(key=lambda model: (model.name != "llama", not model.core, bool(model.kinds), model.name))
+    models.sort(key=lambda model: (model.name != "llama", bool(model.kinds), model.name))
     named = {model.name: model for model in models}
     for base, variants in parse(FIXTURES / "models" / "tiny" / "settings.toml", tomllib.loads).items():
         named |= {f"{base}.{name}": _moved(named[base], name, settings) for name, settings in variants.items()}

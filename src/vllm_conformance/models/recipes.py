@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from vllm_conformance.core.cases import FOCUSED_FAMILIES, PARTLY_FOCUSED_FAMILIES
 from vllm_conformance.core.documents import TOO_DEEP, shallow, tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.spelling import require_known
@@ -23,6 +22,8 @@ MAX_FILE_BYTES = 4 << 20
 FAR_FROM = 1024
 POOLINGS = ("cls", "mean", "last", "tokens", "classify", "text-and-image")
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
+# A recipe of format 1 may have these keys. They placed a built-in model in the profiles, which now say that themselves.
+OF_PROFILES = ("core", "focused", "meant_for")
 _Text = Annotated[str, msgspec.Meta(description="of type str, in quotes")]
 _Switch = Annotated[bool, msgspec.Meta(description="of type bool, true or false")]
 _Table = Annotated[dict[str, Any], msgspec.Meta(description="of type dict, such as { name = 1 }")]
@@ -65,9 +66,7 @@ class Model:
     selector: str
     # None for a real checkpoint, which `selector` then locates.
     recipe: Recipe | None = field(default=None, compare=False)
-    core: bool = False
     lacks: tuple[str, ...] = ()
-    meant_for: tuple[str, ...] = ()
 
     # An engine may need a tiny model to take this many tokens, or to have a tokenizer for real text.
     length: int = 0
@@ -79,8 +78,6 @@ class Model:
     kinds: frozenset[Kind] = field(default=frozenset(), compare=False)
     # It is a built-in recipe with settings moved, each of which vLLM must follow or refuse.
     moves_settings: bool = False
-    # It is built in for the families that it is meant for, and the profiles give it no others.
-    focused: bool = False
     # An engine with a drafter needs a tiny model whose next token depends mostly on its last.
     predictable: bool = False
 
@@ -89,10 +86,7 @@ class RecipeFile(msgspec.Struct):
     model_type: _Text
     format: int = FORMAT
     covers: _Text = ""
-    core: _Switch = False
-    focused: _Switch = False
     lacks: Annotated[list[str], msgspec.Meta(description='of type list, such as ["lora"]')] = []
-    meant_for: Annotated[list[str], msgspec.Meta(description='of type list, such as ["context"]')] = []
     config: _Table = {}
     engine: _Table = {}
     sensitive_to: _Table = {}
@@ -134,16 +128,7 @@ def read_recipe(path: Path) -> Model:
         routes_by_context=file.routes_by_context,
         own_head=file.own_head,
     )
-    return Model(
-        label(path.stem),
-        str(path),
-        recipe,
-        file.core,
-        tuple(file.lacks),
-        tuple(file.meant_for),
-        kinds=recipe.kinds,
-        focused=file.focused,
-    )
+    return Model(label(path.stem), str(path), recipe, tuple(file.lacks), kinds=recipe.kinds)
 
 
 def _recipe_file(text: str) -> RecipeFile:
@@ -152,12 +137,10 @@ def _recipe_file(text: str) -> RecipeFile:
     for key, value in table.items():
         if key.lower() == "format" and value != FORMAT:
             raise ValueError(f"format {value!r} is not known to this release; upgrade the suite")
-    file = typed_table(table, RecipeFile)
+    file = typed_table({key: value for key, value in table.items() if key.lower() not in OF_PROFILES}, RecipeFile)
     file.lacks = [feature.strip().lower() for feature in file.lacks]
     if not set(file.lacks) <= set(LACKABLE):
         raise ValueError(f"lacks may hold only {', '.join(LACKABLE)}")
-    file.meant_for = [family.strip().lower() for family in file.meant_for]
-    require_known("family", file.meant_for, FOCUSED_FAMILIES + PARTLY_FOCUSED_FAMILIES)
     file.quantization, file.pooling = file.quantization.strip().lower(), file.pooling.strip().lower()
     require_known("quantization", filter(None, [file.quantization]), SCHEMES)
     require_known("pooling", filter(None, [file.pooling]), POOLINGS)

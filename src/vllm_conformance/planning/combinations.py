@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from vllm_conformance.core.documents import tomllib
 from vllm_conformance.core.meetings import FEATURES, TRAFFIC_OF
@@ -19,9 +18,6 @@ from vllm_conformance.planning.requirements import Scope
 FILE = FIXTURES / "combinations.toml"
 _BUILT_IN = {each.name: each for each in (vars(deployments) | vars(features)).values() if isinstance(each, Feature)}
 COMBINED = {name: _BUILT_IN[name] for name in FEATURES}
-SPECULATION = frozenset({"draft", "eagle", "ngram"})
-# Two stages of two ranks take four devices, and `parallel` has them.
-EXCLUSIVE = (SPECULATION, frozenset({"tp2", "pp2"}))
 # The first acts only with the second.
 DEPENDS_ON = {"ep": "tp2"}
 # Features and kinds of traffic that may not all be served together.
@@ -50,20 +46,13 @@ class Lineup:
 class Array:
     # For each model, the features that it cannot be given.
     models: dict[str, list[str]]
-    # Each addition of features or models appends a list of rows to both.
-    pairs: list[list[Lineup]]
-    triples: list[list[Lineup]]
-
-    def rows(self, profile: str) -> list[Lineup]:
-        return [row for rows in (*self.pairs, *(self.triples if profile == "release" else ())) for row in rows]
+    rows: tuple[Lineup, ...]
 
 
 @cache
-def array(file: Path = FILE) -> Array:
-    table = tomllib.loads(file.read_text(encoding="utf-8"))
-    additions = table.get("addition", [])
-    pairs, triples = ([list(map(Lineup.parse, each[key])) for each in additions] for key in ("pairs", "triples"))
-    return Array(table["models"], pairs, triples)
+def array() -> Array:
+    table = tomllib.loads(FILE.read_text(encoding="utf-8"))
+    return Array(table["models"], tuple(map(Lineup.parse, table["rows"])))
 
 
 def features_of(variant: str) -> list[Feature]:
@@ -87,7 +76,7 @@ def setups() -> dict[str, Setup]:
     """By variant. The check adds the features, so that it can leave out those that a backend lacks."""
     return {
         row.variant: Setup(f"with-{row.variant}", reads_text="xgrammar" in row.features, combined=True)
-        for row in array().rows("release")
+        for row in array().rows
     }
 
 
@@ -99,39 +88,5 @@ def _row_in(scope: Scope) -> Lineup:
     )
 
 
-@cache
-def _rows_of(profile: str) -> frozenset[Lineup]:
-    return frozenset(array().rows(profile))
-
-
-def is_planned(scope: Scope) -> bool:
-    return _row_in(scope) in _rows_of(scope.profile)
-
-
-@cache
-def _rows_by_mode(modes: tuple[str, ...], plainest: str) -> dict[str, set[Lineup]]:
-    """Each mode gets enough rows to meet every feature. The other rows boot in the plainest mode, which is quickest."""
-    chosen: dict[str, set[Lineup]] = {mode: set() for mode in modes}
-    for rows in array().pairs:
-        unused = list(rows)
-        for mode in sorted(modes, key=lambda mode: mode == plainest):
-            chosen[mode] |= set(unused) if mode == plainest else set()
-            unmet = {name for row in rows for name in row.features} - {
-                name for row in chosen[mode] for name in row.features
-            }
-            while unmet:
-                best = max([*unused, *rows], key=lambda row: len(row.features & unmet))
-                chosen[mode].add(best)
-                unmet -= best.features
-                unused = [row for row in unused if row != best]
-    return chosen
-
-
-def is_planned_in_mode(scope: Scope) -> bool:
-    backend, row = scope.backend, _row_in(scope)
-    if scope.mode.variant:
-        return False
-    if scope.profile == "release":
-        return scope.in_plainest_mode or row in _rows_of("standard")
-    modes = tuple(mode.name for mode in backend.modes)
-    return row in _rows_by_mode(modes, backend.baseline or backend.default_mode)[scope.mode.name]
+def is_a_row(scope: Scope) -> bool:
+    return _row_in(scope) in array().rows

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from statistics import fmean
-from typing import NamedTuple
+from typing import Protocol
 
 from vllm_conformance.core.cases import CaseId
 from vllm_conformance.core.documents import tomllib
 from vllm_conformance.core.paths import FIXTURES
-from vllm_conformance.planning.discovery import all_requirements
-from vllm_conformance.planning.features import PLAIN
+from vllm_conformance.planning.cases import EngineId
 
 FILE = FIXTURES / "durations.toml"
 # For work that no run has timed.
@@ -21,14 +20,11 @@ USUAL_BOOT_SECONDS, USUAL_CASE_SECONDS = 10.0, 1.0
 SHORTEST_SECONDS = 0.01
 
 
-class EngineId(NamedTuple):
-    cell: str
-    setup: str
-
-
-def engine_of(case: CaseId) -> EngineId:
-    requirement = all_requirements().get(case.requirement)
-    return EngineId(case.cell, (requirement.setup if requirement else PLAIN).name)
+class Timed(Protocol):
+    @property
+    def id(self) -> CaseId: ...
+    @property
+    def engine(self) -> EngineId: ...
 
 
 def _work(mode: str, what: str) -> str:
@@ -36,12 +32,12 @@ def _work(mode: str, what: str) -> str:
     return f"{'eager' if mode.partition('+')[0] == 'eager' else 'compiled'} {what}"
 
 
-def _boot(case: CaseId) -> str:
-    return _work(case.mode, f"boot {engine_of(case).setup}")
+def _boot(case: Timed) -> str:
+    return _work(case.engine.cell.split("/")[2], f"boot {case.engine.setup}")
 
 
-def _check(case: CaseId) -> str:
-    return _work(case.mode, case.requirement)
+def _check(case: Timed) -> str:
+    return _work(case.id.mode, case.id.requirement)
 
 
 @dataclass(frozen=True)
@@ -51,11 +47,11 @@ class Durations:
     seconds: Mapping[str, float]
     models: Mapping[str, float]
 
-    def of_case(self, case: CaseId) -> float:
-        return self._of(_check(case), case.model, USUAL_CASE_SECONDS)
+    def of_case(self, case: Timed) -> float:
+        return self._of(_check(case), case.id.model, USUAL_CASE_SECONDS)
 
-    def of_boot(self, case: CaseId) -> float:
-        return self._of(_boot(case), case.model, USUAL_BOOT_SECONDS)
+    def of_boot(self, case: Timed) -> float:
+        return self._of(_boot(case), case.id.model, USUAL_BOOT_SECONDS)
 
     def _of(self, work: str, model: str, usual: float) -> float:
         return max(SHORTEST_SECONDS, self.seconds.get(work, usual) * self.models.get(model, self._usual_factor))
@@ -64,22 +60,22 @@ class Durations:
     def _usual_factor(self) -> float:
         return fmean(self.models.values() or [1.0])
 
-    def in_turn(self, cases: Iterable[CaseId]) -> Iterator[float]:
+    def in_turn(self, cases: Iterable[Timed]) -> Iterator[float]:
         """Each case's seconds, with the boot that it needs if they run in this order."""
         running = None
         for case in cases:
-            yield self.of_case(case) + (0 if engine_of(case) == running else self.of_boot(case))
-            running = engine_of(case)
+            yield self.of_case(case) + (0 if case.engine == running else self.of_boot(case))
+            running = case.engine
 
-    def fitted(self, cases: Mapping[CaseId, float], boots: Mapping[EngineId, float]) -> Durations:
+    def fitted(self, cases: Iterable[tuple[Timed, float]], boots: Mapping[EngineId, float]) -> Durations:
         """To a run's times, in which an engine's first case includes its boot. What it lacks stays as it is."""
         timed, booted = [], set()
-        for case, seconds in cases.items():
-            if (engine := engine_of(case)) not in booted:
+        for case, seconds in cases:
+            if (engine := case.engine) not in booted:
                 booted.add(engine)
-                timed.append((_boot(case), case.model, boot := min(seconds, boots.get(engine, 0))))
+                timed.append((_boot(case), case.id.model, boot := min(seconds, boots.get(engine, 0))))
                 seconds -= boot
-            timed.append((_check(case), case.model, seconds))
+            timed.append((_check(case), case.id.model, seconds))
         # The factors come last, so that each model's total is exactly what it took.
         usual = _ratios((work, seconds, self.models.get(model, 1)) for work, model, seconds in timed)
         factors = _ratios((model, seconds, usual[work]) for work, model, seconds in timed)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vllm_conformance.backends.declaration import CAPABILITIES, Capability
-from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.errors import Ignored, UsageError
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Run
@@ -57,8 +57,8 @@ class Feature:
     def __post_init__(self) -> None:
         require_known("capability", self.needs, CAPABILITIES)
 
-    def ignored(self, *details: str) -> Nonconformance:
-        return Nonconformance(ignored_option(self.name), *details)
+    def ignored(self, *details: str) -> Ignored:
+        return Ignored(ignored_option(self.name), *details)
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ class Setup:
     needs: tuple[Capability, ...] = ()
     # Boot the backend's baseline mode, whatever the cell's.
     uncompiled: bool = False
+    # Use the plain engine of the baseline mode, in place of a boot.
+    borrowed: bool = False
     # Start from the compile cache that the set-up's last boot left.
     keeps_compile_cache: bool = False
     features: tuple[Feature, ...] = ()
@@ -99,6 +101,16 @@ class Setup:
         _joined(feature.engine_args for feature in ordered if isinstance(feature.engine_args, Mapping))
         name = "+".join([*(feature.name for feature in ordered), *(each.replace("_", "-") for each in settings)])
         return cls(name, features=ordered, **settings) if name else PLAIN
+
+    @classmethod
+    def joining(cls, setups: Sequence[Setup]) -> Setup:
+        """One that has all that these have."""
+        flags = ("served", "reads_text", "large", "cold", "predictable")
+        joined = cls.of(
+            (feature for each in setups for feature in each.features),
+            **{name: True for name in flags if any(getattr(each, name) for each in setups)},
+        )
+        return next((each for each in setups if replace(each, name=joined.name) == joined), joined)
 
     @property
     def may_be_refused(self) -> bool:

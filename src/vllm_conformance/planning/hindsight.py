@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm_conformance.core.cases import CaseId
 from vllm_conformance.planning.durations import Durations, shipped_durations
@@ -16,13 +15,7 @@ class Hindsight:
     recorded: Durations | None = None
     # The cases whose result was unexpected.
     failed: frozenset[CaseId] = frozenset()
-    # A checksum for each source file of vLLM and its plugins.
-    sources: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def durations(self) -> Durations:
         return self.recorded or shipped_durations()
-
-    def changed(self, sources: Mapping[str, str]) -> list[str]:
-        differing = self.sources.items() ^ sources.items() if self.sources and sources else set()
-        return sorted({name for name, _ in differing})

@@ -1,71 +1,38 @@
-"""Turns a selection into cases, in the order that boots the fewest engines."""
+"""The one planner. It turns a profile's rows and the selectors into cases, in the order that boots each engine once."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, product
 
-from vllm_conformance.backends import Backend, Mode, known_backends
-from vllm_conformance.core.cases import CORE_FAMILIES, FEATURE_FAMILIES, FOCUSED_FAMILIES, OPTIONAL, CaseId
+from vllm_conformance.backends import Backend, Mode, Variant, known_backends
+from vllm_conformance.core.cases import FAMILIES, OPTIONAL, PROFILES, CaseId
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.catalogue import built_in_models, hub_model, is_built_in
 from vllm_conformance.models.recipes import Model
+from vllm_conformance.planning.cases import Case, applies, every_case, served_dtypes
 from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN
-from vllm_conformance.planning.requirements import Requirement, Scope
+from vllm_conformance.planning.profiles import Checks, ProfileRow, profile
+from vllm_conformance.planning.requirements import Requirement
 from vllm_conformance.planning.selection import Selection
 from vllm_conformance.planning.shares import shard
-
-# vLLM refuses these in float16, on every backend.
-NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
-# What a recipe's `lacks` calls these capabilities.
-LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", "draft-model": "speculation"}
-# The families that a variant of a backend can break, with another attention kernel for one.
-VARIANT_FAMILIES = ("parity", "batch", "recompile", "mode", "scheduling", "context")
-# It judges every model that is installed, so it is no part of a run on some models.
-WHOLE_INSTALL = "dispatch.installed-source"
-# What a built-in model of each kind gets beside its own family. The rest would repeat what `llama` shows.
-FAMILIES_OF_KIND = {"quantized": ("batch", "recompile", "mode"), "vision": ("dispatch", "recompile", "mode")}
-# Outside `release`, these stand for the other quantised models in those families.
-ONE_OF_EACH_KERNEL = ("w8a8-dynamic", "w4a16", "fp8-block", "w4a16-moe")
-OF_MOVED_SETTINGS = ("parity.prompt", "parity.decode")
-
-
-@dataclass(frozen=True, eq=False)
-class Case:
-    backend: Backend
-    model: Model
-    mode: Mode
-    dtype: str
-    requirement: Requirement
-
-    @cached_property
-    def id(self) -> CaseId:
-        return CaseId(self.backend.name, self.model.name, self.mode.name, self.dtype, self.requirement.id)
-
-    def command(self, selection: Selection, *more: str) -> str:
-        """The command that runs this case alone."""
-        words = ["vllm-conformance", "run", "--backend", self.backend.name, "--model", self.model.selector]
-        words += ["--mode", self.mode.name, "--dtype", self.dtype, "--check", self.requirement.id]
-        if selection.profile == "release":
-            words += ["--profile", "release"]
-        if selection.seed:
-            words += ["--seed", str(selection.seed)]
-        if selection.endpoint:
-            words += ["--endpoint", selection.endpoint]
-        return shlex.join([*words, *selection.argument_options, *more])
 
 
 def plan(selection: Selection) -> list[Case]:
     """The selection's cases on its backends, or on every known backend if it names none."""
     backends = [known_backends()[name] for name in selection.backends or known_backends()]
-    cases = [case for backend in backends for case in _cases(backend, selection)]
+    cases = [case for backend in backends for case in _Planner(backend, selection).cases()]
     if not selection.shard:
         return cases
-    own = shard([case.id for case in cases], *selection.shard, selection.hindsight.durations)
-    return [case for case in cases if case.id in own]
+    own = shard(cases, *selection.shard, selection.hindsight.durations)
+    return [case for case in cases if case in own]
+
+
+def engines(cases: Iterable[Case]) -> list[str]:
+    return list(dict.fromkeys(str(case.engine) for case in cases if not case.is_lacked))
 
 
 def idle_selectors(selection: Selection) -> list[str]:
@@ -75,171 +42,168 @@ def idle_selectors(selection: Selection) -> list[str]:
     for backend in selection.backends:
         if ids and backend not in planned:
             raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
-    names = (
-        *(model.name for model in selection.models),
-        *selection.modes,
-        *selection.dtypes,
-        *selection.checks,
-    )
+    names = (*(model.name for model in selection.models), *selection.modes, *selection.dtypes, *selection.checks)
     return [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
 
 
-def whole_profile(backend: str, profile: str, models: Sequence[Model] = ()) -> list[str]:
-    if backend not in known_backends():
-        raise UsageError(f"unknown backend {backend!r}; valid: {', '.join(known_backends())}")
-    return [str(case.id) for case in plan(Selection(profile, (backend,), tuple(models)))]
+def whole_profile(backend: str, name: str) -> list[str]:
+    """Without the checks that a vendor adds, so that it does not depend on what is installed."""
+    return [str(case.id) for case in plan(Selection(name, (backend,))) if case.requirement.family in FAMILIES]
 
 
-def named_only(backend: str, models: Sequence[Model]) -> list[str]:
-    """The cases that no profile has, and that naming their mode or their model plans."""
-    modes = tuple(mode.name for mode in known_backends()[backend].all_modes)
-    checks = tuple(id for id, requirement in all_requirements().items() if requirement.cells)
-    selections = (Selection("release", (backend,), each, modes, checks=checks) for each in {(), tuple(models)})
-    return [str(case.id) for selection in selections for case in plan(selection)]
+def nameable(backend: str, models: Sequence[Model] = (), usual_only: bool = False) -> list[str]:
+    """Every case that selectors can name on the backend's own models and these; none on an unknown backend."""
+    if not (declared := known_backends().get(backend)):
+        return []
+    return list(every_case(declared, list(dict.fromkeys([*default_models(declared), *models])), usual_only))
 
 
 def default_models(backend: Backend) -> list[Model]:
     return [hub_model(hub_id) for hub_id in backend.checkpoints] or list(built_in_models().values())
 
 
-def _cases(backend: Backend, selection: Selection) -> Iterator[Case]:
-    models = selection.models or default_models(backend)[: 1 if selection.profile == "smoke" else None]
-    modes = sorted(backend.all_modes, key=lambda mode: mode.name != backend.baseline)
-    if not selection.modes and (asked := backend.mode_asked_by(selection.arguments)):
-        selection = replace(selection, modes=(asked.name,))
-    requirements = _requirements(selection)
-    first_model = default_models(backend)[0]
-    for model in models:
-        for dtype in (dtype for dtype in selection.dtypes or backend.dtypes if _takes(model, dtype)):
-            for mode in (mode for mode in modes if _runs_in(selection, backend, mode, dtype)):
-                scope = Scope(backend, model, mode, selection.profile)
-                for requirement in _suited(selection, scope, requirements):
-                    if requirement.cells and not selection.dtypes and dtype != (mode.dtypes or backend.dtypes)[0]:
-                        continue  # Each costs a boot of several ranks or features.
-                    own = replace(scope, variant=requirement.variant) if requirement.cells else scope
-                    if _selected(selection, own, requirement, model == first_model) and requirement.where(own):
-                        yield Case(backend, model, mode, dtype, requirement)
+class _Planner:
+    def __init__(self, backend: Backend, selection: Selection) -> None:
+        if not selection.modes and (asked := backend.mode_asked_by(selection.arguments)):
+            selection = replace(selection, modes=(asked.name,))
+        self._backend, self._selection = backend, selection
+        self._first, *_ = defaults = default_models(backend)
+        self._models = list(selection.models) or defaults
+        self._words = {model.name: self._words_for(model) for model in self._models}
+        self._cases: dict[CaseId, Case] = {}
 
+    def cases(self) -> list[Case]:
+        selection, every = self._selection, all_requirements().values()
+        own = profile(selection.profile)
+        named = Checks(selection.checks or ("*",))
+        wanted = [each for each in every if each.id not in OPTIONAL and named.has(each)]
+        self._add_rows(own.row, [each for each in wanted if each.family in FAMILIES])
+        # A check that is named and that the profile lacks is planned as the next larger profile has it.
+        for larger, check in product(PROFILES[PROFILES.index(selection.profile) :], selection.checks):
+            if not any(Checks((check,)).has(case.requirement) for case in self._cases.values()):
+                self._add_rows(profile(larger).row, list(filter(Checks((check,)).has, wanted)), one_model=True)
+        self._add_unlisted(
+            [each for each in every if each.id in selection.extras or (named.has(each) and each.family not in FAMILIES)]
+        )
+        cases = list(self._cases.values())
+        if selection.endpoint:  # One server takes them all, and it is cold only once.
+            return sorted(cases, key=lambda case: (not case.setup.cold, case.requirement.stage))
+        return self._in_order(self._sharing(cases, own.row, own.shared))
 
-def _takes(model: Model, dtype: str) -> bool:
-    if dtype == "float32":  # Quantised kernels take 16-bit inputs.
-        return "quantized" not in model.kinds
-    return dtype != "float16" or not (model.recipe and model.recipe.model_type in NO_FLOAT16)
+    def _words_for(self, model: Model) -> set[str]:
+        is_own, named = not is_built_in(model), model in self._selection.models
+        holds = {
+            "first": model == self._first,
+            "unchosen": model == self._first and not named,
+            "chosen": (named and not model.moves_settings) or (is_own and self._selection.profile != "smoke"),
+            "own": is_own,
+            "recipes": not (is_own or model.moves_settings),
+            "settings": model.moves_settings,
+            "chosen-settings": model.moves_settings and named,
+            "of-variant": any(model.name in variant.models for variant in self._backend.variants),
+            "any": not self._selection.models,
+        }
+        return {*filter(holds.__getitem__, holds), *(() if is_own else (model.name, *model.kinds))}
 
+    def _add_rows(self, rows: Sequence[ProfileRow], wanted: Sequence[Requirement], one_model: bool = False) -> None:
+        selection = self._selection
+        for row in rows:
+            requirements = list(filter(row.has, wanted))
+            # What is named together is planned together, in the modes that the profile gives the check.
+            is_named = bool(selection.models and selection.checks)
+            if "any" in row.models:
+                for models in ([model] for model in self._models) if is_named else [self._among(row)]:
+                    self._add_once(row, models, requirements)
+            elif is_named:
+                exact = [each for each in requirements if each.id in selection.checks]
+                self._add(row, self._models, exact if "unchosen" in row.models else requirements)
+            else:
+                models = self._among(row)
+                self._add(row, [self._first] if one_model and self._first in models else models, requirements)
 
-def _runs_in(selection: Selection, backend: Backend, mode: Mode, dtype: str) -> bool:
-    if selection.endpoint and selection.dtypes:
-        return True
-    served = mode.dtypes or backend.dtypes
-    return dtype in served[: None if selection.dtypes or selection.profile == "release" else 1]
+    def _among(self, row: ProfileRow) -> list[Model]:
+        return row.models_among(self._models, self._words)
 
+    def _add_once(self, row: ProfileRow, models: Sequence[Model], requirements: Sequence[Requirement]) -> None:
+        """Each requirement that these models lack so far gets the first cell in which it applies."""
+        names = {model.name for model in models}
+        present = {case.requirement.id for case in self._cases.values() if case.model.name in names}
+        for requirement in (each for each in requirements if each.id not in present):
+            self._keep(islice(self._possible(row, models, [requirement]), 1))
 
-def _requirements(selection: Selection) -> list[Requirement]:
-    def wanted(requirement: Requirement) -> bool:
-        if requirement.id in OPTIONAL:
-            return requirement.id in selection.extras
-        if requirement.id == WHOLE_INSTALL and selection.models:
-            return requirement.id in selection.checks
-        if selection.checks:
-            return not {requirement.id, requirement.family}.isdisjoint(selection.checks)
-        return selection.profile != "smoke" or requirement.smoke or not _tests_a_feature(requirement)
+    def _add_unlisted(self, added: Sequence[Requirement]) -> None:
+        """A vendor's checks, and exploration. One that needs no set-up costs no boot, so each plain engine has it."""
+        plain = {case.engine: case for case in self._cases.values() if case.requirement.setup == PLAIN}
+        free = (replace(case, requirement=each) for case in plain.values() for each in added if each.setup == PLAIN)
+        self._keep(case for case in free if self._suits(case.requirement, case.model, case.mode))
+        self._add(ProfileRow((), modes=("baseline", "default")), self._selection.models or [self._first], added)
+        self._add_once(ProfileRow((), modes=("all", "variants")), self._models, added)
 
-    chosen = filter(wanted, all_requirements().values())
-    if selection.endpoint:  # One server takes them all, and it is cold only once.
-        return sorted(chosen, key=lambda each: (not each.setup.cold, each.stage))
-    return sorted(chosen, key=lambda each: (each.setup != PLAIN, each.setup.name, each.stage))
+    def _add(self, row: ProfileRow, models: Sequence[Model], requirements: Sequence[Requirement]) -> None:
+        self._keep(self._possible(row, models, requirements))
 
+    def _keep(self, cases: Iterable[Case]) -> None:
+        self._cases |= {case.id: case for case in cases}
 
-def _suited(selection: Selection, scope: Scope, requirements: list[Requirement]) -> list[Requirement]:
-    """A built-in model that is there for one thing costs a boot only where that thing can differ."""
-    model = scope.model
-    if "pooling" in model.kinds:
-        return [each for each in requirements if each.family == "pooling"]
-    named, built_in = model in selection.models, is_built_in(model)
-    if not (built_in and (model.kinds or model.moves_settings or model.focused)) or (named and selection.checks):
-        return requirements
-    if model.moves_settings:
-        wanted = model.name.endswith(".moved") or selection.profile == "release" or named
-        in_mode = selection.modes or scope.in_plainest_mode
-        return [each for each in requirements if each.id in OF_MOVED_SETTINGS] if wanted and in_mode else []
-    if model.focused:
-        return [each for each in requirements if each.cells and each.family in model.meant_for]
-    in_mode = selection.profile == "release" or (
-        (selection.modes or scope.in_default_mode)
-        and (named or "vision" in model.kinds or model.name in ONE_OF_EACH_KERNEL)
-    )
-    shared = {family for kind in model.kinds for family in FAMILIES_OF_KIND[kind] if in_mode or family == "dispatch"}
-    return [each for each in requirements if each.family in (*model.meant_for, *shared)]
+    def _possible(
+        self, row: ProfileRow, models: Sequence[Model], requirements: Sequence[Requirement]
+    ) -> Iterator[Case]:
+        backend, selection, turn = self._backend, self._selection, 0
+        named = [mode for mode in backend.all_modes if mode.name in selection.modes]
+        for model, requirement in product(models, requirements):
+            modes = named if selection.modes else self._modes(row, requirement)
+            modes = [mode for mode in modes if not mode.variant or self._takes(mode.variant, model, row)]
+            modes = [mode for mode in modes if self._suits(requirement, model, mode)]
+            if modes and "by-turns" in row.modes and not selection.modes:
+                modes, turn = [modes[turn % len(modes)]], turn + 1
+            for mode in modes:
+                served = served_dtypes(backend, model, mode)
+                chosen = [dtype for dtype in selection.dtypes if dtype in served or selection.endpoint]
+                for dtype in chosen if selection.dtypes else served[: None if "all" in row.dtypes else 1]:
+                    yield Case(backend, model, mode, dtype, requirement)
 
+    def _modes(self, row: ProfileRow, requirement: Requirement) -> list[Mode]:
+        # Such a check is served by the baseline's engine, whichever mode it stands for.
+        is_free = requirement.setup.borrowed and "baseline" in row.modes
+        return list(self._backend.modes) if is_free else row.modes_of(self._backend)
 
-def _tests_a_feature(requirement: Requirement) -> bool:
-    """Such a requirement runs on fewer models. An added family's does if it costs a boot."""
-    family = requirement.family
-    return family in (*FEATURE_FAMILIES, *FOCUSED_FAMILIES) or (
-        family not in CORE_FAMILIES and requirement.setup != PLAIN
-    )
+    def _takes(self, variant: Variant, model: Model, row: ProfileRow) -> bool:
+        if self._selection.modes and self._selection.models:
+            return True
+        if variant.models:
+            return model.name in variant.models
+        return "of-variant" not in row.models or model == self._first or "chosen" in self._words[model.name]
 
-
-def _selected(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
-    backend, model, mode = scope.backend, scope.model, scope.mode
-    feature = _tests_a_feature(requirement) and requirement.id not in OPTIONAL
-    if not set(model.lacks).isdisjoint(
-        [requirement.family, *(LACKED_AS.get(need, need) for need in requirement.needs)]
-    ):
-        return False
-    if selection.modes and mode.name not in selection.modes:
-        return False
-    if requirement.setup.served and mode.regional == "suite" and not selection.endpoint:
-        return False  # The suite wraps the layers in that mode, and it patches nothing in a server.
-    if selection.endpoint:
-        return not requirement.cells
-    if requirement.cells:
-        return _is_meant(selection, model, requirement) and (bool(selection.modes) or requirement.cells(scope))
-    if mode.variant and mode.variant.models:
-        if model.name not in mode.variant.models and not (selection.modes and selection.models):
+    def _suits(self, requirement: Requirement, model: Model, mode: Mode) -> bool:
+        # The suite wraps the layers in such a mode, and it patches nothing in a server.
+        if requirement.setup.served and mode.regional == "suite" and not self._selection.endpoint:
             return False
-        first_model = True
-    if mode.variant and not _covers_variant(selection, requirement, first_model):
-        return False
-    if requirement.family in FOCUSED_FAMILIES:
-        return _focused(selection, scope, requirement, first_model)
-    if selection.profile == "release" or mode.variant:
-        return True
+        return applies(requirement, self._backend, model, mode, self._selection.profile)
 
-    core = model.core or first_model or bool(selection.models)
-    main_mode = bool(selection.modes) or mode.name in (backend.baseline, backend.default_mode)
-    if selection.profile == "smoke" and not main_mode:
-        # `dispatch` exists in one mode only, so asking for it asks for that mode.
-        return requirement.family == "dispatch" and bool(selection.checks)
-    if feature:
-        asked_for = first_model or bool(selection.models and selection.checks)
-        return asked_for and (main_mode or requirement.setup == PLAIN)
-    return core or not (requirement.costly or (mode.name == "stock" and not main_mode))
+    def _sharing(self, cases: list[Case], rows: Sequence[ProfileRow], groups: Sequence[Checks]) -> list[Case]:
+        """The runner gives a case that fails on a shared engine one of its own."""
+        mates: defaultdict[tuple[str, Checks], list[Case]] = defaultdict(list)
+        by_row = {row: self._among(row) for row in rows if row.share}
+        for case in (case for case in cases if not case.is_lacked):
+            own = (row for row, models in by_row.items() if case.model in models)
+            if group := next((each for each in (*own, *groups) if each.has(case.requirement)), None):
+                mates[case.id.cell, group].append(case)
+        shared: dict[Case, Case] = {}
+        for together in mates.values():
+            sharers = tuple({case.setup.name: case.requirement for case in reversed(together)}.values())
+            shared |= {case: replace(case, sharers=sharers) for case in together if len(sharers) > 1}
+        return [shared.get(case, case) for case in cases]
 
+    def _in_order(self, cases: list[Case]) -> list[Case]:
+        """The baseline comes first, as the other modes are compared to it."""
+        backend = self._backend
+        modes = sorted((mode.name for mode in backend.all_modes), key=lambda name: name != backend.baseline)
+        lists = ([model.name for model in self._models], backend.dtypes, modes, list(all_requirements()))
+        model_at, dtype_at, mode_at, check_at = ({name: at for at, name in enumerate(each)} for each in lists)
 
-def _covers_variant(selection: Selection, requirement: Requirement, first_model: bool) -> bool:
-    if selection.modes:
-        return True
-    if selection.profile == "smoke" or requirement.family not in VARIANT_FAMILIES:
-        return False
-    return selection.profile == "release" or first_model or bool(selection.models)
+        def place(case: Case) -> tuple[object, ...]:
+            cell = (model_at[case.model.name], dtype_at[case.dtype], mode_at[case.booted_mode.name])
+            own = case.requirement
+            return *cell, case.setup != PLAIN, case.setup.name, not own.setup.cold, own.stage, check_at[own.id]
 
-
-def _is_meant(selection: Selection, model: Model, requirement: Requirement) -> bool:
-    own = not is_built_in(model)
-    named = model in selection.models and (selection.checks or selection.profile == "smoke")
-    # Several ranks of a real model cost too much to be booted unasked.
-    return bool(requirement.family in model.meant_for or (own and not requirement.cells) or named)
-
-
-def _focused(selection: Selection, scope: Scope, requirement: Requirement, first_model: bool) -> bool:
-    backend, model, mode = scope.backend, scope.model, scope.mode
-    if not _is_meant(selection, model, requirement):
-        return False
-    if selection.profile == "release":
-        return True
-    thorough = first_model or bool(selection.models or model.kinds)
-    if selection.modes or mode.base_name == backend.default_mode:
-        return thorough or not requirement.costly
-    # A server's boot takes a minute or more, so it is tested in the mode that is shipped.
-    return thorough and mode.name == backend.baseline and not requirement.setup.served
+        return sorted(cases, key=place)

@@ -30,6 +30,7 @@ class Stage(IntEnum):
     ANY = 1
     NEEDS_BASELINE = 2
     MAY_END_ENGINE = 3
+    ENDS_ENGINE = 4
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,6 @@ class Scope:
         return self.mode.name == (self.backend.baseline or self.backend.default_mode)
 
 
-def shipped_mode(scope: Scope) -> bool:
-    """A value for `cells`: the default mode, and in `release` the baseline too."""
-    return scope.in_default_mode or (scope.profile == "release" and scope.in_plainest_mode)
-
-
 def for_models_that_are(kind: Kind) -> Callable[[Scope], bool]:
     """A value for `where`."""
     return lambda scope: kind in scope.model.kinds
@@ -69,14 +65,8 @@ class Requirement:
     stage: Stage
     needs: tuple[Capability, ...]
     where: Callable[[Scope], bool]
-    # Outside `release`, only for the core models; in a focused family, only for the first.
-    costly: bool
     # It needs an engine's steps or probes, which a server does not show.
     inside: bool = False
-    # A check of a focused family that the smoke profile holds.
-    smoke: bool = False
-    # If given, it runs on the models that are meant for its family, and in these of their cells.
-    cells: Callable[[Scope], bool] | None = None
 
     @cached_property
     def family(self) -> str:
@@ -91,15 +81,12 @@ def requirement(
     stage: Stage = Stage.ANY,
     needs: Sequence[Capability] = (),
     where: Callable[[Scope], bool] = lambda scope: True,
-    costly: bool = False,
     inside: bool = False,
-    smoke: Sequence[str] | bool = False,
-    cells: Callable[[Scope], bool] | None = None,
 ) -> Callable[[Check], Check]:
     """Declare a check. Its file names its family, and its docstring is its specification.
 
     Each of `variants` is a requirement of its own, NAME-VARIANT, which the check gets as `variant`.
-    `setup` may give each variant its own, and `smoke` may name some of them.
+    `setup` may give each variant its own. `where` says where the check makes sense, and a profile where it is run.
     """
     require_known("capability", needs, CAPABILITIES)
 
@@ -112,11 +99,7 @@ def requirement(
         for variant in variants or [""]:
             own = _as_setup(setup[variant] if isinstance(setup, Mapping) else setup)
             id = f"{family}.{name}-{variant}".removesuffix("-")
-            in_smoke = smoke if isinstance(smoke, bool) else variant in smoke
-            all_needs = (*needs, *own.all_needs)
-            declared.append(
-                Requirement(id, text, variant, own, stage, all_needs, where, costly, inside, in_smoke, cells)
-            )
+            declared.append(Requirement(id, text, variant, own, stage, (*needs, *own.all_needs), where, inside))
         check.requirements = declared  # type: ignore[attr-defined]
         return check
 

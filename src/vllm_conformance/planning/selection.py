@@ -53,6 +53,12 @@ class Selection:
     time_budget: float | None = None
     hindsight: Hindsight = field(default_factory=Hindsight, compare=False)
 
+    def options(self) -> list[str]:
+        """Those that a command must repeat to run one of its cases again."""
+        words = ["--profile", "release"] if self.profile == "release" else []
+        words += ["--seed", str(self.seed)] if self.seed else []
+        return [*words, *(["--endpoint", self.endpoint] if self.endpoint else []), *self.argument_options]
+
     def record(self) -> dict[str, Any]:
         """What the shards of one run have in common."""
         lists = {"backends": self.backends, "modes": self.modes, "dtypes": self.dtypes, "checks": self.checks}

@@ -1,10 +1,12 @@
-"""Reads a case's outcome out of its message, for the reports that were written before outcomes had fields."""
+"""Works out what the reports of earlier releases do not state: a case's outcome, and the size of their profile."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES, PROFILES
 from vllm_conformance.core.evidence import size_of
 from vllm_conformance.core.meetings import NOTHING
 from vllm_conformance.core.places import INTRODUCTION
@@ -20,6 +22,34 @@ _REASONS = {
     Reason.ARGUMENTS: re.compile(r"The host reference cannot follow|The engine's arguments"),
     Reason.REFUSED: re.compile(r"The installed vLLM refuses"),
 }
+# The cases of smoke, standard and release, in the first and in the fifth of the numbered revisions that they had.
+_PROFILE_SIZES = {
+    "cpu": ((93, 3611, 23702), (102, 6085, 43973)),
+    "cuda": ((93, 5699, 35504), (102, 9481, 77525)),
+    "rocm": ((93, 5699, 35504), (102, 9701, 86085)),
+    "xpu": ((93, 5699, 35504), (102, 9422, 71514)),
+    "hpu": ((94, 5233, 9967), (103, 8851, 19313)),
+    "tpu": ((45, 1029, 1978), (52, 2110, 4086)),
+    "tt": ((91, 259, 287), (100, 390, 526)),
+    "npu": ((93, 4210, 15581), (102, 7231, 29992)),
+    "spyre": ((92, 2054, 3867), (101, 3780, 7378)),
+    "generic": ((93, 2122, 3988), (102, 3954, 7982)),
+}
+
+
+def share_of_profile(
+    backend: str, profile: str, planned: Collection[str], plans: Sequence[dict[str, Any]]
+) -> tuple[int, int]:
+    """How many of its cases were planned, and how many it has. A size of 0 says that an unknown part is absent."""
+    families = [case_id.rpartition("/")[2].partition(".")[0] for case_id in planned]
+    own = sum(family in FAMILIES for family in families)
+    if backend in _PROFILE_SIZES and profile in PROFILES:
+        size = _PROFILE_SIZES[backend][(plans[0].get("revision") or 1) >= 5][PROFILES.index(profile)]
+    else:
+        size = own if {*CORE_FAMILIES} - {*families} <= {"dispatch"} else 0
+    selectors = ("models", "modes", "dtypes", "filter")
+    is_narrowed = all(any((plan.get("selection") or {}).get(name) for name in selectors) for plan in plans)
+    return own, 0 if own >= size and is_narrowed and len(plans) == 1 else size
 
 
 def with_outcome(case: dict[str, Any]) -> dict[str, Any]:

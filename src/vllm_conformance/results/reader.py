@@ -26,8 +26,6 @@ class Report:
     directory: Path
     records: list[Record] = field(default_factory=list)
     plan: list[str] = field(default_factory=list)
-    # Of the profiles' case lists. A report that states none is from before there was a second.
-    revision: int = 1
     selection: Record = field(default_factory=dict)
     shard: tuple[int, int] | None = None
     environments: list[Record] = field(default_factory=list)
@@ -106,7 +104,6 @@ class Report:
                 self.problems.append(record["message"])
             case "plan":
                 self.plan = record["cases"]
-                self.revision = record.get("revision") or 1
                 self.selection = record.get("selection") or {}
                 self.shard = tuple(record["shard"]) if record.get("shard") else None
 

@@ -97,6 +97,7 @@ class CaseLine(msgspec.Struct):
     wrong_requests: list[list[str]] = []
     trigger: list[str] | None = None
     why: str = ""
+    engine: tuple[str, str] | None = None
     reproduce: str | None = None
     log: str | None = None
     seconds: float | None = None
@@ -131,10 +132,6 @@ class BootLine(msgspec.Struct):
     changes: Record | None = None
 
 
-class SourcesLine(msgspec.Struct):
-    files: list[str]
-
-
 class LeftOutLine(msgspec.Struct):
     cases: list[_CaseId]
     stopped: list[str]
@@ -158,7 +155,6 @@ _SHAPES: dict[str, type[msgspec.Struct]] = {
     "cell": CellLine,
     "boot": BootLine,
     "explanation": Explanation,
-    "sources": SourcesLine,
     "left_out": LeftOutLine,
     "problem": ProblemLine,
     "end": EndLine,

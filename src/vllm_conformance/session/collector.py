@@ -8,9 +8,10 @@ from functools import cached_property
 
 import pytest
 
-from vllm_conformance.planning.plan import Case, plan
-from vllm_conformance.planning.priorities import likeliest_first, shipped_catches
+from vllm_conformance.planning.cases import Case
+from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.requirements import declared_by
+from vllm_conformance.planning.shares import widest_first
 from vllm_conformance.session.context import Context, case_of
 
 
@@ -22,7 +23,7 @@ class Collector:
     def _plan(self) -> list[Case]:
         selection = self._context.selection
         if not selection.backends and not self._context.config.option.collectonly:
-            active = self._context.lab.active_backend()
+            active = self._context.pool.active_backend()
             # With no platform at all, every machine's own backend reports why.
             selection = replace(selection, backends=(active.name if active else "cpu",))
         return plan(selection)
@@ -53,8 +54,7 @@ class Collector:
         if not selection.time_budget or selection.endpoint:  # An endpoint's order is fixed, as it is cold only once.
             return cases
         hindsight = selection.hindsight
-        changed = hindsight.changed(self._context.lab.stack().sources) if hindsight.sources else []
-        return likeliest_first(cases, hindsight, changed, shipped_catches())
+        return [case for own in widest_first(cases, hindsight.failed, hindsight.durations) for case in own]
 
 
 def _parameter(case: Case) -> object:

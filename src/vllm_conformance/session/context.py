@@ -1,4 +1,4 @@
-"""What the parts of a run share: its options, its selection, its known failures and its lab."""
+"""What the parts of a run share: its options, its selection, its known failures and its pool."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import math
 import platform
 import socket
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import pytest
 from _pytest.mark.expression import Expression
 
 from vllm_conformance.backends import Backend, known_backends
+from vllm_conformance.core.cases import CaseId
 from vllm_conformance.core.cpu import cpu_flags
 from vllm_conformance.core.digests import suite_digest
 from vllm_conformance.core.errors import UsageError
@@ -25,21 +28,22 @@ from vllm_conformance.core.secrets import remember_secrets
 from vllm_conformance.core.tables import without
 from vllm_conformance.engine.devices import MOST_SHARERS
 from vllm_conformance.engine.environment import reportable, switches_in
-from vllm_conformance.lab.endpoint import EndpointLab
-from vllm_conformance.lab.given import set_aside
-from vllm_conformance.lab.lab import Lab, Settings
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import is_built_in
 from vllm_conformance.models.content import content_of
+from vllm_conformance.planning.cases import Case
 from vllm_conformance.planning.deployments import connector_in
 from vllm_conformance.planning.discovery import families
 from vllm_conformance.planning.engine_arguments import name_of
-from vllm_conformance.planning.plan import Case
+from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import select
+from vllm_conformance.pool.endpoint import EndpointPool
+from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.results.hindsight import with_hindsight
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.records import Record
 from vllm_conformance.session.notices import Notices
+from vllm_conformance.specs.given import set_aside
+from vllm_conformance.specs.spec import EngineSpec
 from vllm_conformance.workloads.schedules import read_schedule
 
 CONTEXT = pytest.StashKey["Context"]()
@@ -63,7 +67,7 @@ class Context:
         for name in ("boot-timeout", "step-timeout"):
             if not self.options[name] > 0:
                 raise UsageError(f"{name} must be more than 0 seconds")
-        if not 1 <= self.options["jobs-per-device"] <= MOST_SHARERS:
+        if self.options["jobs-per-device"] not in (None, *range(1, MOST_SHARERS + 1)):
             raise UsageError(f"jobs-per-device must be from 1 to {MOST_SHARERS}")
         if self.options["explore"] < 0:
             raise UsageError("explore must be 0 or more")
@@ -83,18 +87,18 @@ class Context:
     def given(self) -> GivenArguments:
         """Raises UsageError for an argument that vLLM would refuse, and for an endpoint that cannot be judged."""
         entries = self.selection.argument_entries
-        given = self.lab.sort_arguments([entry for entry in entries if name_of(entry[0]) not in self.set_aside])
+        given = self.pool.sort_arguments([entry for entry in entries if name_of(entry[0]) not in self.set_aside])
         # vLLM also takes the start of a name for the whole.
         remember_secrets(both := given.engine | given.server)
         self.set_aside |= set_aside(both)
         return GivenArguments(without(given.engine, self.set_aside), without(given.server, self.set_aside))
 
     def environment_record(self, backend: Backend | None) -> Record:
-        lab, selection = self.lab, self.selection
-        stack = lab.stack()
+        pool, selection = self.pool, self.selection
+        stack = pool.stack()
         # What a mode overrides stands in each boot's record, with the value that the engine got.
         overridden = {variable for mode in (backend.modes if backend else ()) for variable in mode.env}
-        variables = {name: value for name, value in reportable(lab.environment).items() if name not in overridden}
+        variables = {name: value for name, value in reportable(pool.environment).items() if name not in overridden}
         variables = {} if selection.endpoint else variables
         # The digest of the suite's code covers the built-in models.
         own = (model for model in selection.models if not is_built_in(model))
@@ -119,16 +123,22 @@ class Context:
         }
 
     def spec_of(self, case: Case) -> EngineSpec:
-        cell = (case.backend, case.model, case.mode, case.dtype)
-        return EngineSpec(*cell, case.requirement.setup, self.given, self.selection.profile)
+        cell = (case.backend, case.model, case.booted_mode, case.dtype)
+        return EngineSpec(*cell, case.setup, self.given, self.selection.profile)
+
+    def planned(self, ids: Sequence[CaseId]) -> list[Case]:
+        """For xdist's controller, which knows the cases by their ids."""
+        backends = tuple(dict.fromkeys(each.backend for each in ids))
+        cases = {case.id: case for case in plan(replace(self.selection, backends=backends))} if ids else {}
+        return [cases[each] for each in ids]
 
     @cached_property
-    def lab(self) -> Lab:
+    def pool(self) -> EnginePool:
         settings = Settings(
             seed=self.selection.seed,
             boot_timeout=self.options["boot-timeout"],
             step_timeout=self.options["step-timeout"],
-            jobs_per_device=self.options["jobs-per-device"],
+            jobs_per_device=self.options["jobs-per-device"] or 1,
             trust_remote_code=self.options["trust-remote-code"]
             or self.selection.arguments.get("trust_remote_code") is True,
             empty_caches=self.selection.profile == "release",
@@ -138,13 +148,13 @@ class Context:
         if selection.endpoint:
             backend = known_backends()[selection.backends[0]]
             cell = EngineSpec(backend, selection.models[0], backend.mode(selection.modes[0]), selection.dtypes[0])
-            lab: Lab = EndpointLab(settings, self.notices.say, selection.endpoint, cell)
+            pool: EnginePool = EndpointPool(settings, self.notices.say, selection.endpoint, cell)
         else:
-            lab = Lab(settings, self.notices.say)
-        lab.progress.deadline = self.deadline
-        lab.stream_logs_to(self.notices.log)
-        self.config.add_cleanup(lab.close)
-        return lab
+            pool = EnginePool(settings, self.notices.say)
+        pool.progress.deadline = self.deadline
+        pool.stream_logs_to(self.notices.log)
+        self.config.add_cleanup(pool.close)
+        return pool
 
 
 def case_of(item: pytest.Item | None) -> Case | None:

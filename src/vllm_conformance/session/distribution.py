@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from vllm_conformance.core.cases import REQUIREMENT_ID, CaseId
-from vllm_conformance.planning.durations import engine_of
 from vllm_conformance.planning.shares import parcels
 from vllm_conformance.session.context import Context
 
@@ -36,20 +35,20 @@ class Distribution:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         from xdist.scheduler import LoadScopeScheduling
 
-        selection = self._context.selection
+        selection, planned = self._context.selection, self._context.planned
 
         class InParcels(LoadScopeScheduling):
             """A worker gets an engine's cases together, so that none boots twice."""
 
             @cached_property
             def _places(self) -> dict[CaseId | None, str]:
-                cases = [case for case in map(case_id_in, self.collection or ()) if case]
+                cases = planned([case for case in map(case_id_in, self.collection or ()) if case])
                 ordered = (
-                    [list(visit) for _, visit in groupby(cases, engine_of)]
+                    [list(visit) for _, visit in groupby(cases, lambda case: case.engine)]
                     if selection.time_budget
                     else parcels(cases, self.numnodes, selection.hindsight.durations)
                 )
-                return {case: f"{place:09}" for place, parcel in enumerate(ordered) for case in parcel}
+                return {case.id: f"{place:09}" for place, parcel in enumerate(ordered) for case in parcel}
 
             def _split_scope(self, nodeid: str) -> str:
                 return self._places.get(case_id_in(nodeid), nodeid)

@@ -2,21 +2,72 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import pytest
 
-from vllm_conformance.lab.handle import Engine
-from vllm_conformance.lab.server import Server
+from vllm_conformance.handles.engine import Engine
+from vllm_conformance.handles.handle import Handle
+from vllm_conformance.handles.server import Server
 from vllm_conformance.oracle.reference import Reference
+from vllm_conformance.planning.cases import Case
 from vllm_conformance.planning.discovery import all_requirements
-from vllm_conformance.planning.plan import Case
 from vllm_conformance.results.known.triggers import Triggers
-from vllm_conformance.session.context import CONTEXT
-from vllm_conformance.session.samples import FULL, SampleSize
+from vllm_conformance.session.context import CONTEXT, Context
 from vllm_conformance.workloads.builder import Workloads
 from vllm_conformance.workloads.pictures import Pictures
 from vllm_conformance.workloads.texts import Texts
+
+
+class Supplies:
+    """For one try at a case. Each property is a fixture."""
+
+    def __init__(self, context: Context, case: Case) -> None:
+        self._context, self._case = context, case
+        self.handle = Handle(context.pool, context.spec_of(case))
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.handle)
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self.handle.reference
+
+    @cached_property
+    def server(self) -> Server:
+        return self.handle.server
+
+    @cached_property
+    def workloads(self) -> Workloads:
+        selection = self._context.selection
+        return Workloads(self.handle, selection.seed, self._case.requirement.family, selection.profile)
+
+    @cached_property
+    def texts(self) -> Texts:
+        return Texts(self.workloads, self.reference)
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        return Pictures(self.workloads, self.reference)
+
+    @cached_property
+    def variant(self) -> str:
+        return self._case.requirement.variant
+
+    @cached_property
+    def run_options(self) -> dict[str, Any]:
+        return self._context.options
+
+    @cached_property
+    def known_triggers(self) -> Triggers:
+        stack, known = self._context.pool.stack(), self._context.known
+        return known.triggers(str(self._case.id), all_requirements(), stack.build.get("vllm", ""), stack.device)
+
+
+SUPPLIED = [name for name, value in vars(Supplies).items() if isinstance(value, cached_property)]
 
 
 @pytest.fixture
@@ -25,55 +76,12 @@ def case(request: pytest.FixtureRequest) -> Any:
 
 
 @pytest.fixture
-def variant(case: Case) -> str:
-    return case.requirement.variant
+def supplies(case: Case, pytestconfig: pytest.Config) -> Supplies:
+    return Supplies(pytestconfig.stash[CONTEXT], case)
 
 
-@pytest.fixture
-def run_options(pytestconfig: pytest.Config) -> dict[str, Any]:
-    return pytestconfig.stash[CONTEXT].options
+def _fixture(name: str) -> Callable[[Supplies], Any]:
+    return pytest.fixture(lambda supplies: getattr(supplies, name), name=name)
 
 
-@pytest.fixture
-def engine(case: Case, pytestconfig: pytest.Config) -> Engine:
-    context = pytestconfig.stash[CONTEXT]
-    return Engine(context.lab, context.spec_of(case))
-
-
-@pytest.fixture
-def reference(engine: Engine) -> Reference:
-    return engine.reference
-
-
-@pytest.fixture
-def server(engine: Engine) -> Server:
-    return engine.server
-
-
-@pytest.fixture
-def texts(workloads: Workloads, reference: Reference) -> Texts:
-    return Texts(workloads, reference)
-
-
-@pytest.fixture
-def workloads(case: Case, engine: Engine, pytestconfig: pytest.Config) -> Workloads:
-    selection = pytestconfig.stash[CONTEXT].selection
-    return Workloads(engine, selection.seed, case.requirement.family, selection.profile)
-
-
-@pytest.fixture
-def sample(engine: Engine, workloads: Workloads) -> SampleSize:
-    """The runner puts the size in its place, with the workloads from their first draw."""
-    return FULL
-
-
-@pytest.fixture
-def pictures(workloads: Workloads, reference: Reference) -> Pictures:
-    return Pictures(workloads, reference)
-
-
-@pytest.fixture
-def known_triggers(case: Case, pytestconfig: pytest.Config) -> Triggers:
-    context = pytestconfig.stash[CONTEXT]
-    stack = context.lab.stack()
-    return context.known.triggers(str(case.id), all_requirements(), stack.build.get("vllm", ""), stack.device)
+globals().update({name: _fixture(name) for name in SUPPLIED})

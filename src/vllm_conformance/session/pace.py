@@ -34,7 +34,8 @@ class Pace:
     def _expect(self, node_ids: Iterable[str]) -> None:
         if not self._total:
             cases = [case for case in map(case_id_in, node_ids) if case]
-            self._left = dict(zip(cases, self._context.selection.hindsight.durations.in_turn(cases), strict=True))
+            seconds = self._context.selection.hindsight.durations.in_turn(self._context.planned(cases))
+            self._left = dict(zip(cases, seconds, strict=True))
             self._total, self._began = len(cases), time.monotonic()
             self._said = self._began
 

@@ -16,9 +16,7 @@ from vllm_conformance.core.errors import COULD_NOT_ASK, Outcome, UsageError, one
 from vllm_conformance.core.paths import REPORTS
 from vllm_conformance.core.secrets import without_secrets
 from vllm_conformance.gate.verdict import judge_run
-from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS
 from vllm_conformance.planning.plan import idle_selectors, whole_profile
-from vllm_conformance.planning.revisions import current_revision
 from vllm_conformance.results.identity import differences, disagreements
 from vllm_conformance.results.ledger import Ledger, check_vacant
 from vllm_conformance.results.reader import Report, backend_of, finished_cases, read_report
@@ -29,6 +27,7 @@ from vllm_conformance.session.entries import entry_records
 from vllm_conformance.session.notices import LOG
 from vllm_conformance.session.runner import RECORDS
 from vllm_conformance.session.views import write_views
+from vllm_conformance.specs.given import NOT_FOR_TINY_MODELS
 
 
 class Recorder:
@@ -51,7 +50,6 @@ class Recorder:
         self._plan: Record | None = None
         self._ledger: Ledger | None = None
         self._environments: list[Record] = list(self._earlier.environments) if self._earlier else []
-        self._has_sources = bool(self._earlier and self._earlier.of_type("sources"))
         self._refusals: list[str] = []
         # Under a time budget: the cases that were begun, and those of them that it stopped.
         self._begun: set[str] = set()
@@ -89,7 +87,6 @@ class Recorder:
         plan: Record = {
             "type": "plan",
             "cases": cases,
-            "revision": current_revision(),
             "profile_sizes": {backend: len(ids) for backend, ids in whole.items()},
             "beyond_profile": [case_id for case_id in cases if case_id not in whole[backend_of(case_id)]],
             "shard": list(selection.shard) if selection.shard else None,
@@ -132,11 +129,6 @@ class Recorder:
             match record["type"]:
                 case "environment":
                     self._introduce(record)
-                case "sources" if not self._has_sources:
-                    self._has_sources = True
-                    self._open().write(record)
-                case "sources":
-                    pass
                 case "stopped":
                     self._stopped.append(record["id"])
                 case "log":

@@ -62,6 +62,10 @@ class Workloads:
         return self._engine.checkpoint.vocabulary
 
     @property
+    def longest(self) -> int:
+        return self._engine.length
+
+    @property
     def reach(self) -> int:
         """The longest sequence of the checks outside `context`, which alone goes on to the engine's limit."""
         return min(self._engine.length, MOST_REACH)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from planted_faults.catalogue import harness_plant
-from planted_faults.patching import after, after_loading, around, before
+from planted_faults.patching import RUNNER, after, after_loading, around, before
 
 
 def on_frequency_penalty(act):
@@ -120,3 +120,27 @@ def odd_requests_refused():
     def _(manager, request):
         if request.lora_name == "wrapped":
             raise ValueError("planted: no such adapters here")
+
+
+def has_named_grammar(runner):
+    return runner.vllm_config.structured_outputs_config.backend != "auto"
+
+
+@harness_plant("grammars-do-not-boot")
+def grammars_do_not_boot():
+    """An engine with a named grammar engine does not boot."""
+
+    @before(f"{RUNNER}.load_model")
+    def _(runner, *args):
+        if has_named_grammar(runner):
+            raise KeyError("planted")
+
+
+@harness_plant("lora-beside-a-grammar-crashes")
+def lora_beside_a_grammar_crashes():
+    """A step raises if the engine has both LoRA and a named grammar engine."""
+
+    @before(f"{RUNNER}.execute_model")
+    def _(runner, *args):
+        if has_named_grammar(runner) and runner.lora_config:
+            raise KeyError("planted")

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.core.digests import files_digest, source_digest, source_files
+from vllm_conformance.core.digests import source_digest
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.version import version as suite_version
@@ -69,7 +69,6 @@ def inspect_stack() -> Stack:
         warmed_logprobs=installed.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
-        sources={name: files_digest([file])[:8] for name, file in source_files(packages).items()},
     )
 
 

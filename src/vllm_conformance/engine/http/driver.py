@@ -109,9 +109,6 @@ class HttpDriver(Driver):
             raise ruled_out(Reason.REFUSED, "the /detokenize route, which the check needs to write tokens as text")
         return str(text)
 
-    def remove_adapter(self, adapter_id: int) -> None:
-        raise not_from_outside()
-
     def end(self, gently: bool) -> None:
         pass
 

@@ -10,7 +10,6 @@ from functools import cache
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.core.digests import json_digest
-from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.results.known.entry import Glob, KnownFailure
 from vllm_conformance.results.known.index import CaseIndex
@@ -86,10 +85,6 @@ class KnownFailures:
         entry = max(current or matching, key=lambda entry: entry.is_signed(ended))
         return Judgement(problem=f"another kind of failure: {entry.origin} expects {misfits[entry]}")
 
-    def may_fail_after_boot(self, case_id: str, vllm_version: str, device: str) -> bool:
-        entries = (entry for entry in self._matching(case_id) if entry.status != "blocked")
-        return any(entry.applies_to(vllm_version, device) for entry in entries)
-
     def triggers(self, case_id: str, requirements: Iterable[str], vllm_version: str, device: str) -> Triggers:
         ids = [f"{case_id.rpartition('/')[0]}/{requirement}" for requirement in requirements]
         entries = [entry for entry in self.entries if entry.applies_to(vllm_version, device)]
@@ -105,7 +100,7 @@ class KnownFailures:
     def problems(
         self,
         backends: Collection[str],
-        release_cases: Callable[[str], Sequence[str]],
+        cases_of: Callable[[str], Sequence[str]],
         vllm_version: str,
         device: str,
         today: date,
@@ -113,16 +108,13 @@ class KnownFailures:
         """Expired entries and dead patterns, the same however narrow the run."""
 
         @cache
-        def release(backend: str) -> CaseIndex | None:
-            try:
-                return CaseIndex(release_cases(backend))
-            except UsageError:
-                return None
+        def index(backend: str) -> CaseIndex | None:
+            return CaseIndex(ids) if (ids := cases_of(backend)) else None
 
         found = self.expired(backends, vllm_version, device, today)
         for entry in (entry for entry in self.entries if entry.applies_to(vllm_version, device)):
             for pattern in entry.patterns:
-                if flaw := _flaw(pattern, backends, release):
+                if flaw := _flaw(pattern, backends, index):
                     found.append(f"{entry.origin}: the pattern {pattern.text!r} {flaw}")
         return found
 
@@ -180,15 +172,15 @@ def _concerned(pattern: Glob, backends: Collection[str]) -> list[str]:
     return [backend for backend in backends if backend.casefold().startswith(first.fixed_start)]
 
 
-def _flaw(pattern: Glob, backends: Collection[str], release: Callable[[str], CaseIndex | None]) -> str:
+def _flaw(pattern: Glob, backends: Collection[str], index: Callable[[str], CaseIndex | None]) -> str:
     concerned = _concerned(pattern, backends)
     if not concerned:
         first = Glob(pattern.folded.partition("/")[0])
-        if first.is_literal and release(first.text) is None:
+        if first.is_literal and index(first.text) is None:
             return f"starts with {first.text!r}, which is no known backend"
         return ""
     # A pattern for several backends is sound if one of them has such a case, though the one in hand may not.
     for backend in dict.fromkeys([*concerned, *_concerned(pattern, known_backends())]):
-        if (ids := release(backend)) and ids.has_match(pattern):
+        if (ids := index(backend)) and ids.has_match(pattern):
             return ""
-    return f"matches no case in the release list of {' or '.join(sorted(concerned))}"
+    return f"matches no case of {' or '.join(sorted(concerned))}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine.driver import Driver
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.specs.spec import EngineSpec
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The lab for a server that is already running. It boots nothing, and never looks for vLLM."""
+"""The pool for a server that is already running. It boots nothing, and never looks for vLLM."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from vllm_conformance.engine.http.address import api_key
 from vllm_conformance.engine.http.client import Client
 from vllm_conformance.engine.http.driver import HttpDriver
 from vllm_conformance.engine.protocol import Generate
-from vllm_conformance.lab import sizes
-from vllm_conformance.lab.given import FOLLOWED
-from vllm_conformance.lab.lab import Lab, Settings
-from vllm_conformance.lab.running import Running
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.catalogue import HUB_ID
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.engine_arguments import Entry, as_table
+from vllm_conformance.pool.pool import EnginePool, Settings
+from vllm_conformance.pool.running import Running
+from vllm_conformance.specs import sizes
+from vllm_conformance.specs.given import FOLLOWED
+from vllm_conformance.specs.spec import EngineSpec
 
 # The arguments that describe an endpoint to the suite.
 DESCRIBING = (*FOLLOWED, "hf_overrides", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_logprobs")
@@ -47,7 +47,7 @@ def servable(model: Model) -> Model:
     return replace(model, length=sizes.length({}, "release"), reads_text=True, vocabulary=0) if model.recipe else model
 
 
-class EndpointLab(Lab):
+class EndpointPool(EnginePool):
     def __init__(self, settings: Settings, say: Callable[[str], None], url: str, described: EngineSpec) -> None:
         if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
             raise UsageError(

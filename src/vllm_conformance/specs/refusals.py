@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.unsupported import Reason, ruled_out
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.specs.spec import EngineSpec
 
 # vLLM's three ways of saying that it has no code for a model.
 NO_SUCH_ARCHITECTURE = re.compile(

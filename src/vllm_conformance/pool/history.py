@@ -10,7 +10,7 @@ from vllm_conformance.core.errors import EngineFailure
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.engine.protocol import Generate, Pool
-from vllm_conformance.lab.spec import EngineSpec
+from vllm_conformance.specs.spec import EngineSpec
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from vllm_conformance.backends.declaration import Need
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.unsupported import Reason, ruled_out
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.specs.spec import EngineSpec
 
 
 def _require_met(needs: Collection[Need], stack: Stack, whose: str) -> None:

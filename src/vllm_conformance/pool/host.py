@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,12 +12,15 @@ from pathlib import Path
 from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import EngineFailure, SuiteError
 from vllm_conformance.core.facts import Stack
-from vllm_conformance.engine.protocol import InspectStack, ProbeToolchain
+from vllm_conformance.engine import devices
+from vllm_conformance.engine.protocol import HoldDevice, ImportForForks, InspectStack, ProbeToolchain
 from vllm_conformance.process.progress import Waiting, patiently
 from vllm_conformance.process.supervision import Child, Launcher, log_tail
 from vllm_conformance.reference import client
+from vllm_conformance.specs.sizes import LEAST_DEVICE_BYTES
 
 IMPORTER = "vllm_conformance.engine.child.importer:Importer"
+IMPORT_SECONDS = 300.0
 
 
 class Host:
@@ -29,6 +33,10 @@ class Host:
         self._importer: Launcher | None = None
         self._stack: Stack | None = None
         self._toolchain_probed = False
+        # For a backend that does not say that it is forkable: an import's environment and its process.
+        self._on_trial: tuple[Mapping[str, str], Launcher] | None = None
+        self._proved: Launcher | None = None
+        self._may_fork = True
         # Left by an earlier run on a shared host, with its imports done.
         self.idle_reference: Child | None = None
 
@@ -69,9 +77,64 @@ class Host:
                 self._importer = None
         return self._stack
 
-    def launcher_for(self, backend: Backend, mode_environment: Mapping[str, str]) -> Launcher:
-        # A mode's switches may be read when vLLM is imported.
-        return self._importer if self._importer and backend.forkable and not mode_environment else self.bare()
+    def reader(self) -> Launcher:
+        return self._importer or self.bare()
+
+    def launcher_for(
+        self, backend: Backend, has_switches: bool, environment: Mapping[str, str], waiting: Waiting
+    ) -> Launcher:
+        """One that has imported vLLM under this environment, if its forks can boot. Switches may be read by then."""
+        if self._importer and not has_switches:
+            return self._importer
+        if not self._may_fork or backend.forkable:
+            return self.bare()
+        if not (self._on_trial and self._on_trial[0] == environment):
+            self._close_trial()
+            importer = Launcher(environment, self.scratch / "trial.log", IMPORTER)
+            self._on_trial = environment, importer
+            try:
+                is_clean = importer.ask(ImportForForks(), IMPORT_SECONDS, waiting)
+            except (EngineFailure, SuiteError):
+                is_clean = False
+            if not is_clean:
+                self.stop_forking()
+        return self._on_trial[1] if self._on_trial else self.bare()
+
+    def doubts(self, launcher: Launcher) -> bool:
+        """Whether a failed boot may be due to the fork, since none from there has worked yet."""
+        return bool(self._on_trial and launcher is self._on_trial[1] and launcher is not self._proved)
+
+    def has_booted_from(self, launcher: Launcher) -> None:
+        self._proved = launcher
+
+    def stop_forking(self) -> None:
+        self._may_fork = False
+        self._close_trial()
+
+    def _close_trial(self) -> None:
+        if self._on_trial:
+            self._on_trial[1].close()
+        self._on_trial = None
+
+    def room_on_devices(self, deadline: float) -> tuple[int, int]:
+        """The devices, and the tiny engines that one can hold. A driver may let only one process open it."""
+        stack = self.stack(deadline)
+        if not (backend := backend_for(stack.platform_classes)):
+            return 0, 1
+        if devices.is_host(backend):
+            return os.cpu_count() or 1, 1
+        with devices.claim(backend, stack.devices, 1, self._environment, patiently) as confined:
+            environment, log = {**self._environment, **confined}, self.scratch / "device.log"
+            pair = [self.bare().fork(IMPORTER, environment, log) for _ in range(2)]
+            try:
+                free = min(each.ask(HoldDevice(), IMPORT_SECONDS) for each in pair)
+            except (EngineFailure, SuiteError):
+                free = 0
+            for each in pair:
+                each.end(gently=False)
+        # Without a variable that picks one, an engine takes all the devices.
+        count = max(1, stack.device_count) if backend.device_env else 1
+        return count, max(1, min(devices.MOST_SHARERS, free // max(LEAST_DEVICE_BYTES, stack.device_memory // 10)))
 
     def probe_toolchain(self, cache: str, deadline: float, waiting: Waiting) -> None:
         if self._importer and not self._toolchain_probed:
@@ -85,6 +148,7 @@ class Host:
     def close(self) -> None:
         if self is Host._shared:
             return
+        self._close_trial()
         for launcher in filter(None, (self._bare, self._importer)):
             launcher.close()
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Prints the rows that fixtures/combinations.toml lacks, as one more addition to append to it.
+"""Prints the rows that fixtures/combinations.toml lacks.
 
 The search is greedy. Libraries for covering arrays do not fit, as they neither keep old rows nor leave pairs of
 features that are off unmet, which takes several times the boots.
@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from vllm_conformance.planning.combinations import COMBINED, DEPENDS_ON, EXCLUSIVE, SPECULATION, Array, Lineup, array
+from vllm_conformance.planning.combinations import COMBINED, DEPENDS_ON, Array, Lineup, array
 
+SPECULATION = frozenset({"draft", "eagle", "ngram"})
+# Two stages of two ranks take four devices, and `parallel` has them.
+EXCLUSIVE = (SPECULATION, frozenset({"tp2", "pp2"}))
 # A larger row is more often refused, and costs more boots to take apart.
 MOST_FEATURES = {2: 5, 3: 6}
 # Speculation rules some request fields out, so each feature also meets its absence.
@@ -46,13 +49,9 @@ def missing_rows(planned: Array, rows: Sequence[Lineup], strength: int) -> list[
     return added
 
 
-def addition(planned: Array) -> str:
-    pairs = missing_rows(planned, planned.rows("standard"), 2)
-    triples = missing_rows(planned, planned.rows("release") + pairs, 3)
-    lines = ["", "[[addition]]"]
-    for key, rows in (("pairs", pairs), ("triples", triples)):
-        lines += [f"{key} = [", *(f'  "{row}",' for row in rows), "]"]
-    return "\n".join(lines) + "\n" if pairs or triples else ""
+def addition(planned):
+    pairs = missing_rows(planned, planned.rows, 2)
+    return "".join(f'  "{row}",\n' for row in (*pairs, *missing_rows(planned, [*planned.rows, *pairs], 3)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.secrets import shown
-from vllm_conformance.lab.running import Running
+from vllm_conformance.pool.running import Running
 
 
 def boot_record(running: Running, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None) -> dict[str, Any]:

@@ -27,7 +27,9 @@ from vllm_conformance.core.meetings import (
     spelt,
 )
 from vllm_conformance.core.subsets import apart, smallest
-from vllm_conformance.lab.handle import Engine
+from vllm_conformance.handles.engine import Engine
+from vllm_conformance.handles.handle import Handle
+from vllm_conformance.handles.inside import Inside
 from vllm_conformance.oracle.assertions import assert_each_distributed_right, assert_served_right
 from vllm_conformance.oracle.proofs import assert_mode_ran, assert_nothing_compiled
 from vllm_conformance.planning.combinations import COMBINED, DEPENDS_ON, Clash, engines_apart
@@ -81,7 +83,7 @@ class Combination:
             raise refusals[0].amended(*others, culprits=refused)
 
     def _offered(self, features: Sequence[Feature]) -> list[str]:
-        lacks = {feature.name: self.engine.lack(feature) for feature in features}
+        lacks = {feature.name: self.engine.handle.lack(feature) for feature in features}
         for name in (name for name in lacks if lacks[name]):
             evidence.note(f"served without {name}. {' '.join(str(lacks[name]).splitlines())}")
         offered = [name for name in lacks if not (lacks[name] or lacks[DEPENDS_ON.get(name, name)])]
@@ -163,8 +165,8 @@ class Combination:
             lambda failure, kinds: self.known.explain(failure, {*names, *kinds}),
         )
 
-    def _with(self, names: Collection[str]) -> Engine:
-        return self.engine.with_features(COMBINED[name] for name in names)
+    def _with(self, names: Collection[str]) -> Handle:
+        return self.engine.handle.with_features(COMBINED[name] for name in names)
 
     def _failure(self, names: Collection[str], kinds: Collection[str], only_boot: bool = False) -> Outcome | None:
         engine = self._with(names)
@@ -172,18 +174,18 @@ class Combination:
             if engine.facts and not only_boot:
                 self._serve(engine, Setup.of(COMBINED[name] for name in names), kinds)
         except (Nonconformance, EngineFailure, Refused) as failure:
-            engine.stop()  # What failed may have left a trace.
+            self.engine.boot.stop()  # What failed may have left a trace.
             return failure.amended(features=tuple(sorted(names)))
         return None
 
-    def _serve(self, engine: Engine, setup: Setup, kinds: Collection[str]) -> None:
+    def _serve(self, engine: Handle, setup: Setup, kinds: Collection[str]) -> None:
         workloads, reference = self.workloads.anew(engine), engine.reference
         batches = Rush(workloads, reference, engine.facts, kinds).batches()
         warmed = [[workloads.within_warmup(request) for request in batch] for batch in batches]
         if COMPILE_PROBES in kinds:
-            engine.compilations()
+            Inside(engine).compilations()
             runs = [engine.generate(batch) for batch in warmed]
-            compiled = engine.compilations()
+            compiled = Inside(engine).compilations()
         if COMPILE_PROBES not in kinds or warmed != batches:
             runs = [engine.generate(batch) for batch in batches]
         audit = [entry for run in runs for entry in reference.audit(run)]
@@ -197,7 +199,7 @@ class Combination:
             assert_mode_ran(runs, engine.backend, engine.mode, engine.served_traits)
         # Last, so that a known compilation hides nothing else.
         if COMPILE_PROBES in kinds:
-            assert_nothing_compiled(compiled, "The busy workload compiled", engine.blind_probes)
+            assert_nothing_compiled(compiled, "The busy workload compiled", Inside(engine).blind_probes)
 
     def _smallest(self, names: Sequence[str], kinds: Sequence[str], failure: Outcome) -> tuple[list[str], Outcome]:
         """Features first, as each that goes makes the later boots quicker."""
@@ -209,7 +211,7 @@ class Combination:
             if any(DEPENDS_ON.get(name, name) not in some_names for name in some_names):
                 return False
             if isinstance(failure, Recompiled):
-                self.engine.stop()
+                self.engine.boot.stop()
             with evidence.aside():
                 found = self._failure(some_names, [*some_kinds, *implied], isinstance(failure, Refused | Blocked))
             if isinstance(found, Refused) and isinstance(failure, Blocked):

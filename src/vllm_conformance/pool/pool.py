@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import shutil
 import tempfile
 import time
@@ -25,24 +26,24 @@ from vllm_conformance.engine.environment import FORCED, base_environment, filled
 from vllm_conformance.engine.http.driver import ServerDriver
 from vllm_conformance.engine.protocol import Boot, SortArguments
 from vllm_conformance.engine.stepwise import StepwiseDriver
-from vllm_conformance.lab.boot_record import boot_record
-from vllm_conformance.lab.given import rounding_for, unfollowed
-from vllm_conformance.lab.history import Sent
-from vllm_conformance.lab.host import Host, absence
-from vllm_conformance.lab.limits import require_mode_offered, require_options, require_servable
-from vllm_conformance.lab.refusals import refusal_in
-from vllm_conformance.lab.running import Running
-from vllm_conformance.lab.sizes import MAX_LENGTH
-from vllm_conformance.lab.spec import EngineSpec
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.logprobs_modes import RAW
 from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.engine_arguments import Entry
 from vllm_conformance.planning.features import PLAIN
+from vllm_conformance.pool.boot_record import boot_record
+from vllm_conformance.pool.history import Sent
+from vllm_conformance.pool.host import Host, absence
+from vllm_conformance.pool.running import Running
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Launcher, log_tail
 from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
+from vllm_conformance.specs.given import rounding_for, unfollowed
+from vllm_conformance.specs.limits import require_mode_offered, require_options, require_servable
+from vllm_conformance.specs.refusals import refusal_in
+from vllm_conformance.specs.sizes import MAX_LENGTH
+from vllm_conformance.specs.spec import EngineSpec
 
 ARGUMENT_SERVICE = "vllm_conformance.engine.child.arguments:ArgumentService"
 # A server's log ends with its shutdown, long after the cause.
@@ -62,7 +63,7 @@ class Settings:
     jobs_per_device: int = 1
 
 
-class Lab:
+class EnginePool:
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self.settings = settings
         self.progress = Progress(say)
@@ -104,7 +105,7 @@ class Lab:
         if not backend:  # Then every case says why there is none.
             return GivenArguments()
         log = self._scratch / "arguments.log"
-        reader = self._host.launcher_for(backend, {}).fork(ARGUMENT_SERVICE, self.environment, log)
+        reader = self._host.reader().fork(ARGUMENT_SERVICE, self.environment, log)
         try:
             with self.progress.during("import", "reading the engine arguments") as waiting:
                 return reader.ask(SortArguments(list(entries)), self.settings.boot_timeout, waiting)
@@ -164,6 +165,10 @@ class Lab:
         try:
             facts = running.driver.boot(boot)
         except (EngineFailure, SuiteError) as failure:
+            if self._host.doubts(running.driver.launch.launcher):
+                self.stop(gently=False)
+                self._host.stop_forking()
+                return self.running(spec, of_setup)
             self._records.append(boot_record(running, checkpoint.task, arguments, None))
             ended = self._abandon(running, failure)
             if isinstance(ended, EngineFailure):
@@ -172,6 +177,7 @@ class Lab:
                 ended = refusal_in(ended.thrown, spec) or blocked.amended(**facts_of_it)
             self._failed_boots[spec.name] = ended
             raise self._failed_boots[spec.name] from None
+        self._host.has_booted_from(running.driver.launch.launcher)
         running.boot_seconds = time.monotonic() - began
         self._facts[spec.name] = replace(facts, asked=arguments)
         self._records.append(boot_record(running, checkpoint.task, arguments, facts))
@@ -195,6 +201,14 @@ class Lab:
                 if not spec.setup.served:
                     cache = environment["TORCHINDUCTOR_CACHE_DIR"]
                     self._host.probe_toolchain(cache, self.settings.boot_timeout, waiting)
+            with self.progress.during("import", "importing vLLM") as waiting:
+                if not spec.setup.served:
+                    # A model's name and a port differ for each boot, and no import reads them.
+                    read = (
+                        dict(backend.env) | self.environment | spec.switches(self.reference(spec).checkpoint)
+                    ).items()
+                    fixed = {name: value for name, value in read if not re.search("{(model|port)}", value)}
+                    launcher = self._host.launcher_for(backend, bool(switches), fixed, waiting)
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = devices_for(arguments)
                 if spec.boots_a_second_engine(ranks):
@@ -209,9 +223,7 @@ class Lab:
                 launch = self._launch(spec, self._host.bare(), environment, log)
                 driver = ServerDriver(launch, stack.server_command, spec.server_arguments)
             else:
-                driver = StepwiseDriver(
-                    self._launch(spec, self._host.launcher_for(backend, switches), environment, log)
-                )
+                driver = StepwiseDriver(self._launch(spec, launcher, environment, log))
             return Running(spec, driver, resources.pop_all(), ranks, reportable(environment, defaults | switches))
 
     def _launch(self, spec: EngineSpec, launcher: Launcher, environment: Mapping[str, str], log: Path) -> Launch:
@@ -246,6 +258,9 @@ class Lab:
         finally:
             self.stop()
             self._running = kept
+
+    def has_booted(self, spec: EngineSpec) -> bool:
+        return spec.name in self._facts
 
     def is_used(self, spec: EngineSpec) -> bool:
         return bool(self._running and self._running.spec.name == spec.name and self._running.used)

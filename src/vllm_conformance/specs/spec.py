@@ -12,11 +12,11 @@ from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, devices_for
 from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.lab import sizes
-from vllm_conformance.lab.given import NOT_FOR_TINY_MODELS, state_arguments
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.features import PLAIN, Setup
+from vllm_conformance.specs import sizes
+from vllm_conformance.specs.given import NOT_FOR_TINY_MODELS, state_arguments
 
 SIBLING = "~"
 COMPILER_ARGUMENTS = (

@@ -12,7 +12,7 @@ from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.calls import Call, Reply
 from vllm_conformance.engine.http.client import Unrest
 from vllm_conformance.engine.http.driver import HttpDriver
-from vllm_conformance.lab.given import require_no_reasoning
+from vllm_conformance.specs.given import require_no_reasoning
 
 
 class Server:

@@ -1,0 +1,1 @@
+"""What a check holds of an engine."""

@@ -1,0 +1,1 @@
+"""Boots the engine that a case needs, and ends it."""

@@ -1,0 +1,1 @@
+"""What an engine is booted with, and what rules it out."""
