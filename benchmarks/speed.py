@@ -1,6 +1,7 @@
 """Compares the suite's cost with booting an engine for each test, as vLLM's own tests do. See docs/speed.md."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,11 @@ from pathlib import Path
 
 import psutil
 
+sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("tests", "tests/planted")]
+
+from browser import start_browser
+from serving import served
+
 from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.paths import FIXTURES, REPORTS, cache_root
 from vllm_conformance.engine.environment import FORCED
@@ -23,6 +29,7 @@ from vllm_conformance.results.reader import read_report
 from vllm_conformance.specs.spec import EngineSpec
 
 MODELS = ("llama", "qwen2", "mistral", "gemma2")
+REAL = "HuggingFaceTB/SmolLM2-135M"
 SUITE = (sys.executable, "-m", "vllm_conformance")
 PYTEST = (sys.executable, "-m", "pytest")
 EAGER = (*SUITE, "run", "--backend=cpu", "--mode=eager", "--overwrite")
@@ -36,7 +43,9 @@ if __name__ == "__main__":
 
 def seconds(*command, env=None):
     began = time.monotonic()
-    subprocess.run(list(map(str, command)), env=env, check=True, capture_output=True)
+    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
+    if done.returncode > 1:
+        sys.exit(done.stdout + done.stderr)
     return time.monotonic() - began
 
 
@@ -169,7 +178,56 @@ def compare_sizes(scratch, few=3, many=30):
     print(f"{many} cells against {few}: {longer:.1f} times as long after the import, in {larger:.2f} times the memory")
 
 
+def say(scratch, what, spent):
+    print(f"{what}: {spent / one_test(scratch):.2f} tests ({spent:.1f} s)", flush=True)
+
+
+def time_real_checkpoint(scratch):
+    words = (f"--model={REAL}", "--profile=smoke", "--report", scratch / "real")
+    say(scratch, f"Smoke's eager cases on {REAL}", seconds(*EAGER, *words))
+    print_breakdown(scratch / "real")
+
+
+def time_endpoint(scratch):
+    with served() as server:
+        words = (f"--endpoint={server.url}", f"--model={server.checkpoint}", "--backend=cpu", "--mode=eager")
+        spent = seconds(*SUITE, "run", *words, "--profile=smoke", "--report", scratch / "endpoint")
+    say(scratch, "Smoke on an endpoint", spent)
+
+
+def time_explain(scratch):
+    seconds(*EAGER, "--model=deepseek_v2", "--check=parity.decode", "--report", scratch / "wrong")
+    case = "cpu/deepseek_v2/eager/bfloat16/parity.decode"
+    say(scratch, "Explaining a wrong kernel", seconds(*SUITE, "explain", scratch / "wrong", case))
+
+
+def time_large_report(scratch):
+    """A real report's records, repeated under the names of other models."""
+    seconds(*EAGER, "--model=deepseek_v2", "--check=parity", "--check=batch", "--report", scratch / "seed")
+    seed, size = read_report(scratch / "seed"), 10 * len(plan(Selection("release", ("cpu",))))
+    own = [json.dumps(record) for record in seed.records if record["type"] in ("case", "boot", "cell")]
+    lines = [line.replace("deepseek_v2", f"m{copy}") for copy in range(size // len(seed.cases)) for line in own]
+    [planned], large = seed.of_type("plan"), scratch / "large"
+    planned |= {"cases": [each["id"] for each in map(json.loads, lines) if each["type"] == "case"]}
+    large.mkdir()
+    head, end = map(json.dumps, (seed.records[0], planned, *seed.environments)), json.dumps(seed.records[-1])
+    (large / "results.jsonl").write_text("\n".join([*head, *lines, end, ""]))
+    page = scratch / "merged" / "report.html"
+    say(scratch, f"The gate on {size:,} cases", seconds(*SUITE, "gate", large))
+    say(scratch, "The same with --output", seconds(*SUITE, "gate", large, "--output", page.parent))
+    if browser := start_browser():
+        with browser:
+            began = time.monotonic()
+            browser.get(page.as_uri())
+            browser.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
+            say(scratch, f"Showing its page of {page.stat().st_size / 1e6:.1f} MB", time.monotonic() - began)
+
+
 MEASURES = {
+    "real": time_real_checkpoint,
+    "endpoint": time_endpoint,
+    "explain": time_explain,
+    "report": time_large_report,
     "cells": compare_with_baseline,
     "builds": compare_builds,
     **{name: partial(time_profile, name=name) for name in PROFILES},

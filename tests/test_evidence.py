@@ -52,10 +52,10 @@ def test_one_model_is_enough_to_prove_a_family(tmp_path, gate):
 @pytest.mark.parametrize(
     ("plan", "said"),
     [
-        ({}, r"no \(the evidence covers 0 of the [\d,]+ cases of the standard profile on cpu"),
+        ({}, r"no \(the evidence covers 2 of the [\d,]+ cases of the standard profile on cpu"),
         ({"profile_sizes": {"cpu": 3}}, r"no \(the evidence covers 2 of the 3 cases"),
         ({"profile_sizes": {"cpu": 2}, "beyond_profile": [LLAMA]}, r"no \(the evidence covers 1 of the 2 cases"),
-        ({"profile_sizes": {"cpu": 2}}, r"yes \(2 of 2 cases passed, the whole standard profile"),
+        ({"profile_sizes": {"cpu": 2}}, r"yes \(2 of 2 cases passed, held to the whole standard profile"),
     ],
 )
 def test_only_a_whole_profile_is_conformant(tmp_path, gate, plan, said):

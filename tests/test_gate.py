@@ -8,6 +8,7 @@ from report_builders import (
     HPU_LLAMA,
     LLAMA,
     LLAMA_BATCH,
+    LLAMA_COMPILED,
     MISTRAL,
     case,
     cell,
@@ -49,7 +50,7 @@ def test_whole_shards_are_conformant_and_get_merged_views(gate, tmp_path):
     status, said = gate("two", "one", output=tmp_path / "merged")
     assert status == 0
     assert "No regression: holds" in said
-    assert "Conformant: yes (2 of 2 cases passed, the whole standard profile)" in said
+    assert "Conformant: yes (2 of 2 cases passed, held to the whole standard profile)" in said
     for name in ("junit.xml", "report.html", "summary.md"):
         view = (tmp_path / "merged" / name).read_text(encoding="utf-8")
         assert "llama" in view and "mistral" in view
@@ -66,7 +67,7 @@ def test_a_known_failure_is_no_regression_and_not_conformant(gate):
     status, said = gate("one")
     assert status == 0
     assert (
-        "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, the whole standard profile)"
+        "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, held to the whole standard profile)"
         in said
     )
 
@@ -83,7 +84,7 @@ def limited(passing, unsupported):
         (
             ["parity.decode", "batch.single"],
             ["parity.prompt", "lora.single"],
-            "yes (2 of 4 cases passed, the whole standard profile; 2 unsupported, so not proved: lora, parity.prompt)",
+            "yes (2 of 4 cases passed, held to the whole standard profile; 2 unsupported, so not proved: lora, parity.prompt)",
         ),
         (
             ["parity.decode"],
@@ -207,12 +208,26 @@ def test_backends_may_differ_in_build(gate, version, noted):
 
 
 def test_a_narrowed_run_cannot_pass_for_a_profile(gate):
-    write_report("one", [case(LLAMA)])
-    write_report("two", [case(MISTRAL)], selection={"models": ["mistral"]})
-    required = {"cpu": [LLAMA, MISTRAL]}.get
-    assert_fails(gate("one", required=required, profile="standard"), f"requires 1 more case: {MISTRAL}")
-    assert "the whole standard profile at revision 1" in gate("one", "two", required=required, profile="standard")[1]
-    assert_fails(gate("one", "two", required=required, profile="release"), "smaller samples")
+    write_report("one", [case(LLAMA)], of_plan=whole(2))
+    write_report("two", [case(MISTRAL)], selection={"models": ["mistral"]}, of_plan=whole(2))
+    assert_fails(gate("one", profile="standard"), "covers 1 of the 2 cases of the standard profile")
+    for profile in ("smoke", "standard"):
+        assert f"held to the whole {profile} profile" in gate("one", "two", profile=profile)[1]
+    assert_fails(gate("one", "two", profile="release"), "and not of release")
+
+
+@pytest.mark.parametrize(
+    ("suite", "gone", "size", "status"),
+    [("new", MISTRAL, 1, 0), ("old", MISTRAL, 1, 1), ("new", MISTRAL, 2, 1), ("new", LLAMA_COMPILED, 1, 1)],
+)
+def test_a_case_that_a_later_suite_no_longer_plans_has_not_vanished(gate, suite, gone, size, status):
+    def by(code):
+        return [environment() | {"identity": {"suite_code": code}}]
+
+    write_report("old", [case(LLAMA), case(gone)], environments=by("old"))
+    write_report("new", [case(LLAMA)], environments=by(suite), of_plan=whole(size))
+    found, said = gate("new", baseline=["old"])
+    assert (found, "No longer in the profile" in said) == (status, not status)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from datetime import date
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, environment, write_report
 
+from vllm_conformance.planning.plan import nameable
 from vllm_conformance import cli
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
@@ -211,3 +212,12 @@ def test_a_report_of_format_1_says_what_it_cannot_say(command, tmp_path):
     path.write_text(f"{json.dumps(json.loads(opening) | {'format': 1})}\n{rest}")
     status, said = command("gate", "old")
     assert (status, "a report of format 1 cannot say which code" in said) == (0, True)
+
+
+def test_an_entry_whose_cases_left_the_profiles_is_neither_dead_nor_stale(command, tmp_path):
+    left = "cpu/phi3/stock/*/sampling.top-k-*"
+    (tmp_path / "known.toml").write_text(SCOPED.replace('"cpu/llama/eager/*/parity.*"', f'["{left}", "cpu/*/sampling.*"]'))
+    known = load_known_failures([tmp_path / "known.toml"])
+    assert known.problems(["cpu"], nameable, "0.32.0", "", date.today()) == []
+    report("one", [case(each) for each in command("list", "--backend=cpu")[1].split()])
+    assert command("gate", "one", "--known-failures=known.toml")[0] == 0

@@ -10,7 +10,7 @@ from vllm_conformance.cli.reports import draft
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
-from vllm_conformance.planning.plan import named_only, whole_profile
+from vllm_conformance.planning.plan import nameable
 from vllm_conformance.results.known import Judgement, load_known_failures
 from vllm_conformance.results.known.entry import KnownFailure
 from vllm_conformance.results.known.loader import MAX_FILE_BYTES
@@ -128,9 +128,9 @@ def test_an_entry_holds_through_its_expiry_date(load):
         ("*llama*", None),
         ("hpu/lama/*", None),
         ("h*/lama/*/*/*", None),
-        ("cpu/lama/*", "matches no case in the release list of cpu"),
-        ("*/lama/*", "matches no case in the release list of cpu"),
-        ("cpu/llama", "matches no case in the release list of cpu"),
+        ("cpu/lama/*", "matches no case of cpu"),
+        ("*/lama/*", "matches no case of cpu"),
+        ("cpu/llama", "matches no case of cpu"),
         ("cup/llama/*", "starts with 'cup', which is no known backend"),
     ],
 )
@@ -217,14 +217,12 @@ def test_an_entry_can_ask_for_a_processor_without_a_flag(flags, applies):
     assert entry.applies_on(flags) is applies
 
 
-@cache
-def nameable(backend):
-    return [*whole_profile(backend, "release"), *named_only(backend, ())]
+cases_of = cache(nameable)
 
 
 @pytest.mark.parametrize("version", ["0.28.0", "0.32.0", "0.36.0"])
 def test_each_shipped_pattern_matches_a_case_and_none_expires(version):
-    assert shipped().problems(["cpu", "cuda", "rocm", "tpu"], nameable, version, "", date.max) == []
+    assert shipped().problems(["cpu", "cuda", "rocm", "tpu"], cases_of, version, "", date.max) == []
 
 
 def shipped():

@@ -23,7 +23,7 @@ def read(tmp_path, text, name="mine.toml"):
 )
 def test_format_1_opens_whole(tmp_path, text):
     model = read(tmp_path, text)
-    assert (model.name, model.core, model.lacks) == ("mine", False, ("lora",))
+    assert (model.name, model.lacks) == ("mine", ("lora",))
     assert model.recipe == Recipe(
         "mistral",
         {"sliding_window": 200},

@@ -54,7 +54,7 @@ RUN_OPTIONS: dict[str, dict[str, Any]] = {
     "time-budget": {
         "type": float,
         "metavar": "MINUTES",
-        "help": "run the likeliest failures first, stop on time, and say what was left out",
+        "help": "run what covers most first, stop on time, and say what was left out",
     },
     "jobs-per-device": {
         "type": int,
