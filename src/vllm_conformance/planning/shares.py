@@ -57,4 +57,4 @@ def widest_first(cases: Sequence[Case], failed: Collection[CaseId], durations: D
 
 
 def _asked_by(case: Case) -> tuple[str, ...]:
-    return case.requirement.id, case.model.name, f"{case.requirement.family} in {case.mode.name}"
+    return f"{case.requirement.id} in {case.mode.name}", case.model.name
