@@ -1,23 +1,29 @@
 """What was asked for is what served the requests."""
 
 from vllm_conformance.api import (
+    Stage,
     assert_mode_ran,
     for_models_that_are,
     ignored_option,
     measure,
     note,
     require,
+    require_none,
     requirement,
     serve_together,
     witness,
 )
 
 
+def watched_runs(engine, workloads):
+    batches = workloads.watched_batches()
+    return engine.once("watched", lambda: [serve_together(engine, batch, watch=True) for batch in batches])
+
+
 @requirement("execution", inside=True)
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
-    runs = [serve_together(engine, batch, watch=True) for batch in workloads.watched_batches()]
-    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits)
+    assert_mode_ran(watched_runs(engine, workloads), engine.backend, engine.mode, engine.traits)
 
 
 @requirement("images", inside=True, where=for_models_that_are("vision"))
@@ -65,3 +71,36 @@ def test_arguments(engine):
     measure("arguments judged", len(kept) + len(overridden))
     require(not overridden, ignored_option(", ".join(sorted(overridden))), *overridden.values())
     witness("the configuration showed an argument", kept)
+
+
+def compiles_whole_graphs(scope):
+    return "python-layers" in scope.mode.decode.none_of and not scope.mode.breaks_graphs
+
+
+@requirement("whole-graph", inside=True, where=compiles_whole_graphs)
+def test_whole_graph(engine, workloads):
+    """In a mode that compiles, a step MUST NOT meet a graph break inside the model."""
+    runs = watched_runs(engine, workloads)
+    steps = [signals for run in runs for step in run.steps for signals in step.signals]
+    measure("graph breaks in a step", most := max((signals.get("graph-breaks", 0) for signals in steps), default=0))
+    if most:
+        breaks = engine.inside.graph_breaks()
+        require_none(
+            [each.function for each in breaks] or ["an unknown place"],
+            "The model's graph is broken at",
+            f"The engine is slow: a step leaves its graph and enters another {most} times.",
+            *(f"{each.function}: {each.cause}" for each in breaks),
+        )
+    witness("steps were watched", any(steps))
+
+
+@requirement("libraries", inside=True, stage=Stage.MAY_END_ENGINE, where=lambda scope: bool(scope.backend.libraries))
+def test_libraries(engine):
+    """Each library that the backend's declaration names MUST serve, with its own operators or layers."""
+    served = engine.inside.census().libraries
+    require_none(
+        sorted({*engine.backend.libraries} - served.keys()),
+        "A library that the backend needs did not serve",
+        f"The engine fell back on other code. These served: {', '.join(served) or 'none but torch'}.",
+    )
+    witness("a library served", served)

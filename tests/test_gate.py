@@ -67,8 +67,8 @@ def test_a_known_failure_is_no_regression_and_not_conformant(gate):
     status, said = gate("one")
     assert status == 0
     assert (
-        "Conformant: no (cpu has 1 known failure; hpu conforms; 1 of 2 cases passed, held to the whole standard profile)"
-        in said
+        "Conformant: no (cpu has 1 known failure; hpu conforms; "
+        "1 of 2 cases passed, held to the whole standard profile)" in said
     )
 
 
@@ -84,7 +84,8 @@ def limited(passing, unsupported):
         (
             ["parity.decode", "batch.single"],
             ["parity.prompt", "lora.single"],
-            "yes (2 of 4 cases passed, held to the whole standard profile; 2 unsupported, so not proved: lora, parity.prompt)",
+            "yes (2 of 4 cases passed, held to the whole standard profile; "
+            "2 unsupported, so not proved: lora, parity.prompt)",
         ),
         (
             ["parity.decode"],

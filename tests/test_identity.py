@@ -7,7 +7,6 @@ from datetime import date
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, environment, write_report
 
-from vllm_conformance.planning.plan import nameable
 from vllm_conformance import cli
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
@@ -16,6 +15,7 @@ from vllm_conformance.engine.environment import reportable, switches_in
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.models.content import content_of
 from vllm_conformance.models.recipes import read_recipe
+from vllm_conformance.planning.plan import nameable
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.ledger import Ledger
 from vllm_conformance.results.reader import read_report
@@ -216,7 +216,9 @@ def test_a_report_of_format_1_says_what_it_cannot_say(command, tmp_path):
 
 def test_an_entry_whose_cases_left_the_profiles_is_neither_dead_nor_stale(command, tmp_path):
     left = "cpu/phi3/stock/*/sampling.top-k-*"
-    (tmp_path / "known.toml").write_text(SCOPED.replace('"cpu/llama/eager/*/parity.*"', f'["{left}", "cpu/*/sampling.*"]'))
+    (tmp_path / "known.toml").write_text(
+        SCOPED.replace('"cpu/llama/eager/*/parity.*"', f'["{left}", "cpu/*/sampling.*"]')
+    )
     known = load_known_failures([tmp_path / "known.toml"])
     assert known.problems(["cpu"], nameable, "0.32.0", "", date.today()) == []
     report("one", [case(each) for each in command("list", "--backend=cpu")[1].split()])

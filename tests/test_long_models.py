@@ -9,6 +9,8 @@ from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.traffic import LOGPROBS
 from vllm_conformance.models.catalogue import built_in_models
 from vllm_conformance.oracle.assertions import AVERAGE_LIMIT
+from vllm_conformance.planning.plan import plan
+from vllm_conformance.planning.selection import Selection
 from vllm_conformance.reference.protocol import Passage
 
 torch = pytest.importorskip("torch")
@@ -19,7 +21,7 @@ from vllm_conformance.reference.child import rounding  # noqa: E402
 from vllm_conformance.reference.child.chunking import Chunker  # noqa: E402
 
 TEXT_MODELS = [name for name, model in built_in_models().items() if not (model.kinds or model.moves_settings)]
-MEANT_FOR = [name for name, model in built_in_models().items() if "context" in model.meant_for]
+MEANT_FOR = sorted({case.model.name for case in plan(Selection("release", ("cpu",), checks=("context",)))})
 TOKENS = tuple(np.random.default_rng(0).integers(3, 511, 8192 + 128).tolist())
 BLOCK = 128
 

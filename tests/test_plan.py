@@ -88,7 +88,9 @@ def test_release_holds_standard_and_each_model_in_each_mode(listed):
     assert {case.dtype for case in release} == {"bfloat16", "float16", "float32"}
     assert {case.requirement for case in release} == all_requirements().keys() - {*OPTIONAL}
     for name, model in built_in_models().items():
-        assert {case.mode for case in release if case.model == name} >= ({"eager"} if model.moves_settings else CPU_MODES)
+        assert {case.mode for case in release if case.model == name} >= (
+            {"eager"} if model.moves_settings else CPU_MODES
+        )
 
 
 def test_each_shipped_finding_is_in_some_profile():
@@ -117,7 +119,9 @@ def test_features_share_a_boot_and_a_cases_command_keeps_them_together(capsys):
 def test_selectors_override_the_profile_in_any_letter_case(listed):
     cases = listed("--backend=CPU", "--profile=Smoke", "--model=Qwen2", "--mode=STOCK", "--dtype=fp32", "--check=LoRA")
     assert {(case.cell, case.family) for case in cases} == {("cpu/qwen2/stock/float32", "lora")}
-    assert {case.cell for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch.layers")} == {"cpu/llama/regional/bfloat16"}
+    assert {case.cell for case in listed("--backend=cpu", "--profile=smoke", "--check=dispatch.layers")} == {
+        "cpu/llama/regional/bfloat16"
+    }
 
 
 def test_a_family_runs_on_the_profiles_models_or_on_those_that_are_named(listed):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vllm_conformance.core.errors import Outcome
-from vllm_conformance.handles.handle import Engine
+from vllm_conformance.handles.handle import Handle
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.reference.protocol import Passage
 from vllm_conformance.workloads.builder import Workloads
@@ -36,16 +36,16 @@ class LogprobsClose:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item):
         if self.objects is None:
-            self.objects = not self._passes(item.funcargs["engine"])
+            self.objects = not self._passes(item.funcargs["engine"].handle)
 
     def _passes(self, engine):
-        if engine._spec.setup.served:
+        if engine.spec.setup.served:
             return True  # The rule asks no server.
         # An uncompiled engine stands in for the mode, which the rule must get.
-        setup = PLAIN if engine._spec.setup.uncompiled or engine._spec.setup.large else engine._spec.setup
+        setup = PLAIN if engine.spec.setup.uncompiled or engine.spec.setup.large else engine.spec.setup
         # The rule has no proof of a feature, and its reference does nothing alike.
         bare = tuple(replace(each, took_effect=lambda facts: True, reference=None) for each in setup.features)
-        engine = Engine(engine._pool, replace(engine._spec, setup=replace(setup, features=bare)))
+        engine = Handle(engine.engines, replace(engine.spec, setup=replace(setup, features=bare)))
         workloads = Workloads(engine, seed=0, family="logprobs-close", profile="standard")
         requests = [workloads.request(length, TOKENS, logprobs=TOP) for length in PROMPT_LENGTHS]
         try:

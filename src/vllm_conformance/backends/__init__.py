@@ -66,7 +66,7 @@ def backend_for(platform_classes: Sequence[str]) -> Backend | None:
     # A subclass from another package may be another vendor's device, so its base's backend runs only if it is named.
     package = platform_classes[0].partition(".")[0]
     for platform in platform_classes:
-        for backend in backends.values():
+        for backend in sorted(backends.values(), key=lambda each: -len(each.bases)):
             if platform in backend.platforms and platform.startswith(f"{package}."):
                 return backend
     return backends["generic"]

@@ -57,11 +57,11 @@ CPU = Backend(
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         # They share its memory too. Unless this is set, vLLM wants a NUMA node for each replica; 1 would bind cores.
         "VLLM_CPU_SIM_MULTI_NUMA": "0",
-        # With AMX, vLLM would also round the inputs of 4-bit layers to 8 bits, which their schemes do not.
-        "VLLM_CPU_INT4_W4A8": "0",
         "VC_REUSE_GRAPHS": "1",
     },
     device_type="cpu",
     forkable=True,
+    # As they do for 4-bit weights with AMX or zentorch, unless VLLM_CPU_INT4_W4A8=0.
+    may_round_inputs=True,
     setup_hint="Install a CPU build of vLLM; in a checkout, `tox -e smoke` does.",
 )

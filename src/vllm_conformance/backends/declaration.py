@@ -116,6 +116,8 @@ class Mode:
     needs: tuple[Need, ...] = ()
     # Those of the backend's dtypes that it serves, if not all; the usual one first.
     dtypes: tuple[str, ...] = ()
+    # Why its graphs break inside the model by design. Without a reason, a mode that compiles claims whole graphs.
+    breaks_graphs: str = ""
 
     def __post_init__(self) -> None:
         require_known("value of regional", filter(None, [self.regional]), ("suite", "backend"))
@@ -234,6 +236,14 @@ class Backend:
     device_ids: Callable[[], Sequence[str]] | None = None
     # Says what stands in for the device if the plugin runs without one, and gives "" otherwise.
     stand_in: Callable[[], str] | None = None
+    # The packages, by the names under which they are imported, whose code or kernels must serve in each engine.
+    libraries: tuple[str, ...] = ()
+    # By design, its kernels may round the inputs of layers with quantised weights to 8 bits.
+    may_round_inputs: bool = False
+    # Variables without which float32 would be computed in a narrower format.
+    float32_env: Mapping[str, str] = field(default_factory=dict)
+    # The declarations that it extends, the nearest first.
+    bases: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         names = [mode.name for mode in self.modes]
@@ -269,6 +279,7 @@ class Backend:
             "its default mode must warm up, or `recompile` would never judge what users run": (
                 not any(mode.no_warmup for mode in self.modes if mode.name == self.default_mode)
             ),
+            "libraries takes a tuple of names": not isinstance(self.libraries, str),
             "it needs a probe, or `recompile` would pass on nothing": self.probes,
             "max_logprobs must be 1 or more, or `parity` would compare nothing": self.limits.max_logprobs >= 1,
             f"without head size {PORTABLE_HEAD_SIZE} it must name checkpoints to test": (
@@ -278,6 +289,11 @@ class Backend:
         for rule, holds in rules.items():
             if not holds:
                 raise ValueError(f"backend {self.name!r}: {rule}")
+
+    def extended(self, name: str, **changes: Any) -> Backend:
+        """A backend that differs only so. Tables are merged with this one's, and any other field is replaced."""
+        changes |= {key: merged(getattr(self, key), changes.get(key, {})) for key in ("env", "engine_args")}
+        return replace(self, **changes, name=name, bases=(self.name, *self.bases))
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
         return next((each for each in self.fallbacks if each.trait in traits and mode.base_name in each.modes), None)

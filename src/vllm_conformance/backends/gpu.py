@@ -120,7 +120,7 @@ CUDA = Backend(
     limits=Limits(gaps=NO_FLOAT32_KERNEL),
     engine_args=SMALL_MEMORY_SHARE,
     # Or Triton's float32 attention computes in TF32.
-    env={"TRITON_F32_DEFAULT": "ieee"},
+    float32_env={"TRITON_F32_DEFAULT": "ieee"},
     device_type="cuda",
     device_env="CUDA_VISIBLE_DEVICES",
     packages=("triton", "flashinfer-python"),

@@ -86,9 +86,6 @@ def _parser() -> argparse.ArgumentParser:
     checkpoint.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty folder")
     gate = add("gate", _gate, "give the verdict from saved reports", {})
     gate.add_argument(
-        "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
-    )
-    gate.add_argument(
         "--require", type=str.lower, choices=PROFILES, help="demand a whole run of this profile, or of a larger one"
     )
     gate.add_argument("--output", type=Path, metavar="DIR", help="write the merged page, JUnit XML and summary here")
@@ -98,6 +95,10 @@ def _parser() -> argparse.ArgumentParser:
     show = add("show", _show, "print saved reports, partial ones too", {})
     show.add_argument("--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal")
     draft = add("draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {})
+    for comparing in (gate, draft):
+        comparing.add_argument(
+            "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
+        )
     for reader in (gate, show, draft):
         reader.add_argument("reports", type=Path, nargs="+", metavar="DIR")
     explain = add("explain", _explain, "find the smallest traffic, the switch and the module behind a failure", {})
@@ -186,7 +187,7 @@ def _show(arguments: argparse.Namespace) -> int:
 def _draft(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.reports import draft
 
-    return draft(arguments.reports)
+    return draft(arguments.reports, arguments.baseline)
 
 
 def run_with_plugins(words: Sequence[str], plugins: Sequence[object]) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from vllm_conformance.backends import known_backends
 from vllm_conformance.engine.environment import base_environment
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import select
@@ -30,8 +31,9 @@ def default_jobs(options: Mapping[str, Any]) -> tuple[int, int]:
     selection, room = select(options), min(MOST_JOBS, _cores(), _free_bytes() // BYTES_A_JOB)
     if room < 2 or selection.endpoint or not all(model.recipe for model in selection.models):
         return 1, 1
-    on_cpu = selection.backends == ("cpu",) if selection.backends else _is_plain_cpu_build()
-    cases = plan(replace(selection, backends=("cpu",) if on_cpu else selection.backends or ("generic",)))
+    backends = selection.backends or (("cpu",) if _is_plain_cpu_build() else ("generic",))
+    on_cpu = all("cpu" in (name, *known_backends()[name].bases) for name in backends)
+    cases = plan(replace(selection, backends=backends))
     room = min(room, len(parcels(cases, room, selection.hindsight.durations)))
     if room < 2 or not all(case.model.recipe for case in cases):
         return 1, 1

@@ -6,12 +6,14 @@ import io
 import sys
 from collections.abc import Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.gate.devices import tell_devices_apart
-from vllm_conformance.gate.excusing import excuse
+from vllm_conformance.gate.excusing import accepts, excuse
+from vllm_conformance.gate.losses import losses
 from vllm_conformance.gate.rule import rule
 from vllm_conformance.results.files import RESULTS, supersede_views
 from vllm_conformance.results.known import load_known_failures
@@ -40,7 +42,7 @@ def gate(
     for report in reports if known_failures else ():
         excuse(report, known, _usual_cases, date.today())
     tell_devices_apart(reports, earlier)
-    ruling = rule(reports, earlier, profile)
+    ruling = rule(reports, earlier, profile, accepts=partial(accepts, reports, known, date.today()))
     _print(terminal_summary(reports, ruling))
     if output is not None:
         write_ruling(output, reports, ruling)
@@ -66,8 +68,10 @@ def show(directories: Sequence[Path], style: Style = "terminal") -> int:
     return 0
 
 
-def draft(directories: Sequence[Path]) -> int:
-    _print(draft_entries(_read_all(directories)))
+def draft(directories: Sequence[Path], baseline: Sequence[Path] = ()) -> int:
+    reports = _read_all(directories)
+    lost = [loss.case for loss in losses(read_reports(baseline), reports)]
+    _print(draft_entries([*(case for report in reports for case in report.cases), *lost]))
     return 0
 
 

@@ -43,6 +43,8 @@ class Stack:
     unmet_needs: tuple[str, ...] = ()
     # What stands in for the device; empty on real hardware.
     rehearsal: str = ""
+    # The versions of the packages that registered operators as vLLM was imported.
+    libraries: dict[str, str] = field(default_factory=dict)
 
     @property
     def devices(self) -> tuple[str, ...]:

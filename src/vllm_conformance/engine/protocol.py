@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_conformance.core.census import Census
 from vllm_conformance.core.facts import (
     ArgumentsInForce,
+    Compilation,
     Compiled,
     EngineFacts,
     GivenArguments,
@@ -95,6 +97,10 @@ class TryWrapping(Question[WrappingTrial]):
     request: Request
 
 
+class TakeCensus(Question[Census]):
+    sees_layers: bool
+
+
 class RankQuestion(Question[list[Value]]):
     """Every rank answers a `RankQuestion[V]` with a V."""
 
@@ -182,6 +188,26 @@ class StopWatching(RankQuestion[dict[str, int]]):
     """How often each signal showed since watching began."""
 
 
+class BeginCensus(RankQuestion[None]):
+    """From now on, watching a step also counts it."""
+
+    sees_layers: bool
+    is_uncompiled: bool
+
+
+class EndCensus(RankQuestion[Census]):
+    # Of each step that was counted.
+    phases: list[str]
+
+
+class GraphBreaks(RankQuestion[list[Compilation]]):
+    """Where Dynamo has broken a graph, and why."""
+
+
+class RoundsInputs(RankQuestion[bool]):
+    pass
+
+
 class StartTrialPass(RankQuestion[None]):
     wrapped: bool
 
@@ -198,6 +224,8 @@ ProbeQuestion = (
     | CacheLimitHits
     | ProvokeCacheLimit
     | Layers
+    | GraphBreaks
+    | RoundsInputs
     | StartCapture
     | EndCapture
     | TryOperator
@@ -205,7 +233,16 @@ ProbeQuestion = (
     | JudgeAttention
 )
 EngineQuestion = (
-    Boot | Generate | Pool | Sleep | ReloadWeights | CompareArguments | RemoveAdapter | TryWrapping | ProbeQuestion
+    Boot
+    | Generate
+    | Pool
+    | Sleep
+    | ReloadWeights
+    | CompareArguments
+    | RemoveAdapter
+    | TryWrapping
+    | TakeCensus
+    | ProbeQuestion
 )
 WorkerQuestion = (
     ProbeQuestion
@@ -218,4 +255,6 @@ WorkerQuestion = (
     | StopWatching
     | StartTrialPass
     | EndTrial
+    | BeginCensus
+    | EndCensus
 )

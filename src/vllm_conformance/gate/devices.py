@@ -13,6 +13,7 @@ _NAMING = {
     "case": "id",
     "cell": "cell",
     "boot": "cell",
+    "census": "cell",
     "explanation": "case",
     "environment": "backend",
     "scope": "backend",

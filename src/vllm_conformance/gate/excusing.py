@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from datetime import date
 
 from vllm_conformance.core.outcome_record import OutcomeRecord
+from vllm_conformance.gate.devices import MARK
+from vllm_conformance.gate.losses import Loss
 from vllm_conformance.results.known import KnownFailures
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import standing
@@ -27,3 +29,11 @@ def excuse(report: Report, known: KnownFailures, usual_cases: Callable[[str], Se
         report.records[1:1] = here.scopes(backend, cases, whole, version, device)
         # Patterns are not held to the list of cases, which may have changed since the report was made.
         report.problems += here.expired([backend], version, device, today)
+
+
+def accepts(reports: Sequence[Report], known: KnownFailures, today: date, loss: Loss) -> bool:
+    backend = backend_of(loss.id)
+    own = next((each for report in reports for each in report.environments if each.get("backend") == backend), {})
+    version, device = str(own.get("build", {}).get("vllm")), own.get("device") or ""
+    case_id = backend.partition(MARK)[0] + loss.id.removeprefix(backend)
+    return known.judge(case_id, OutcomeRecord.of(loss.case), version, device, today).known

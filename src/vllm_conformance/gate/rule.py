@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vllm_conformance.core.cases import CaseId
+from vllm_conformance.gate import served
 from vllm_conformance.gate.baseline import Comparison, builds, compare, described
 from vllm_conformance.gate.conformance import conformance
 from vllm_conformance.gate.coverage import (
@@ -12,13 +13,13 @@ from vllm_conformance.gate.coverage import (
     refusals,
     shortfalls,
 )
+from vllm_conformance.gate.losses import Loss, described_losses, losses
 from vllm_conformance.gate.proof import UNDECLARED, not_proved, undeclared
 from vllm_conformance.gate.verdict import (
     FIXED_UPSTREAM,
     by_cause,
     caveats,
     fixed_upstream,
-    implementations,
     omissions,
     surprises,
 )
@@ -36,6 +37,7 @@ def rule(
     profile: str | None = None,
     *,
     some_shards: bool = False,
+    accepts: Callable[[Loss], bool] = lambda loss: False,
 ) -> Ruling:
     """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
     refused = refusals(reports)
@@ -55,20 +57,24 @@ def rule(
 
     unexpected = surprises(reports)
     comparison = compare(baseline, reports) if baseline else None
+    lost = losses(baseline, reports)
     sections = [
         Section("Refused", refused, fails=True),
         Section("Unexpected", unexpected, fails=True),
         *(_against_baseline(baseline, reports, comparison) if comparison else ()),
+        Section("Lost", described_losses([loss for loss in lost if not accepts(loss)]), fails=True),
+        Section("Lost, and accepted", described_losses([loss for loss in lost if accepts(loss)]), fails=False),
         Section("Failures by cause", _causes(reports), fails=False),
         Section(FIXED_UPSTREAM, fixed_upstream(reports), fails=False),
         Section(UNDECLARED, undeclared(reports), fails=False),
         Section("Not proved", [*omissions(reports), *not_proved(reports)], fails=False),
+        Section("What served", [*served.implementations(reports), *served.libraries(reports)], fails=False),
+        Section("What the suite set", [*served.settings(reports)], fails=False),
         Section(
             "Notes",
             [
                 *_dates(reports),
                 *_differing_releases(reports),
-                *implementations(reports),
                 *_argument_notes(reports),
                 *_of_format_1([*reports, *baseline]),
             ],

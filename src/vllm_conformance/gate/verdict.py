@@ -56,17 +56,6 @@ def omissions(reports: Sequence[Report]) -> list[str]:
     ]
 
 
-def implementations(reports: Sequence[Report]) -> list[str]:
-    """Whose model code served: vLLM's own, or Transformers' with vLLM's layers put into it."""
-    owners = {"vllm": "vLLM's or its plugin's own code", "transformers": "Transformers' code"}
-    models: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for boot in (boot for report in reports for boot in report.of_type("boot")):
-        if boot.get("driver") == "stepwise" and (kind := (boot.get("resolved") or {}).get("model_implementation")):
-            backend, model, *_ = f"{boot['cell']}/".split("/")
-            models[backend, owners.get(str(kind), str(kind))][model] = None
-    return [f"{backend}: {owner} served {', '.join(names)}" for (backend, owner), names in sorted(models.items())]
-
-
 def defects(report: Report) -> list[str]:
     """What keeps the report from being the whole record of one run, whatever its cases say."""
     if not report.records:

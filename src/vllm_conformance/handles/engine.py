@@ -78,7 +78,7 @@ class Boots:
 
     def again(self, **engine_args: Any) -> Engine:
         self._handle.require_inside()
-        self.stop()
+        self._handle.engines.retire()
         return Engine(Handle(self._handle.engines, self._handle.spec, engine_args, self._handle.runs))
 
     @contextmanager

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.backends.declaration import Capability
+from vllm_conformance.core.census import Census
 from vllm_conformance.core.errors import (
     Blocked,
     Crash,
@@ -68,7 +69,17 @@ class Handle:
 
     @property
     def reference(self) -> Reference:
-        return self.engines.reference(self.spec, lambda: self.facts.max_length)
+        return self.engines.reference(self.spec, lambda: self.facts.max_length, self._rounds_inputs)
+
+    def _rounds_inputs(self) -> bool:
+        if not (self.backend.may_round_inputs and "quantized" in self.model.kinds):
+            return False
+        # A server cannot be asked.
+        return self._is_outside or self.once("rounds inputs", lambda: any(self.ask(protocol.RoundsInputs())))
+
+    @property
+    def _is_outside(self) -> bool:
+        return self.spec.setup.served or isinstance(self.engines, EndpointPool)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -246,8 +257,12 @@ class Handle:
             assert isinstance(driver, StepwiseDriver)
             return driver.ask(question)
 
+    def census(self) -> Census:
+        self.require_inside()
+        return self.engines.census(self._running())
+
     def require_inside(self) -> None:
-        if self.spec.setup.served or isinstance(self.engines, EndpointPool):
+        if self._is_outside:
             raise not_from_outside()
 
     def _running(self) -> Running:

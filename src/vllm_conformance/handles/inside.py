@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_conformance.core.errors import Crash
-from vllm_conformance.core.facts import Compiled, Sampled, ServedLayer, WrappingTrial
+from vllm_conformance.core.census import Census
+from vllm_conformance.core.errors import Crash, SuiteError
+from vllm_conformance.core.facts import Compilation, Compiled, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.core.secrets import WITHHELD, shown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request
@@ -55,6 +56,15 @@ class Inside:
     def sees_cache_limit(self) -> bool:
         return all(self._handle.ask(protocol.ProvokeCacheLimit()))
 
+    def census(self) -> Census:
+        """The operators, layers and libraries that serve a small request."""
+        if (census := self._handle.census()).failure:
+            raise SuiteError("The census could not be taken.", census.failure)
+        return census
+
+    def graph_breaks(self) -> list[Compilation]:
+        return self._handle.ask(protocol.GraphBreaks())[0]
+
     def layers(self) -> list[ServedLayer]:
         self.require_model()
         return self._handle.ask(protocol.Layers())[0]
@@ -76,6 +86,7 @@ class Inside:
 
     def try_wrapping(self, request: Request) -> WrappingTrial:
         self.require_model()
+        self._handle.census()
         try:
             return self._handle.ask(protocol.TryWrapping(request))
         finally:

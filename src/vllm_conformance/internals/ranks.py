@@ -113,13 +113,38 @@ def custom_ops(worker: WorkerBase) -> tuple[str, ...]:
     return tuple(config.compilation_config.enabled_custom_ops) if config else ()
 
 
-def operator_of(module: Any) -> str:
-    """The code that does a layer's work, where the platform chooses it."""
-    if method := getattr(module, "_forward_method", None):
-        return str(getattr(method, "__qualname__", method))
+def is_custom_op(module: Any) -> bool:
+    return hasattr(module, "_forward_method")
+
+
+def choice_of(module: Any) -> Any:
+    """The method or class that does a layer's work, where the platform chooses it."""
+    if is_custom_op(module):
+        return module._forward_method
     owners = (module, getattr(module, "routed_experts", None))
     chosen = (getattr(owner, name, None) for owner in owners for name in ("impl", "scheme", "quant_method"))
-    return type(next(filter(None, chosen), module)).__name__
+    return next((type(each) for each in chosen if each is not None), None)
+
+
+def is_native(choice: Any) -> bool:
+    return getattr(choice, "__name__", "") == "forward_native"
+
+
+def operator_of(module: Any) -> str:
+    choice = choice_of(module) or type(module)
+    return str(getattr(choice, "__qualname__", choice))
+
+
+def rounds_inputs(model: Any) -> bool:
+    """Whether a quantised layer is blind to inputs that 8 bits cannot hold beside the largest."""
+    for layer in model.modules():
+        if quantized_kernels(layer) and hasattr(layer, "input_size_per_partition"):
+            inputs = torch.zeros(2, layer.input_size_per_partition, dtype=layer.params_dtype)
+            inputs[1], inputs[:, 0] = 1 / 300, 1
+            with torch.inference_mode():
+                if torch.equal(*layer.quant_method.apply(layer, inputs)):
+                    return True
+    return False
 
 
 def attention_backends(worker: WorkerBase) -> tuple[str, ...]:

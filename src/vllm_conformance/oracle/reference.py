@@ -67,6 +67,7 @@ class Reference:
     # Names an argument of the engine's that changes the arithmetic in a way that the reference cannot repeat.
     _unfollowed: Callable[[Checkpoint], str | None] = lambda checkpoint: None
     logprobs_mode: str = RAW
+    _rounds_inputs: Callable[[], bool] = lambda: False
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -159,7 +160,8 @@ class Reference:
             raise ruled_out(Reason.ARGUMENTS, f"a judgement of numbers, as the reference cannot follow {argument}")
         switch = self.checkpoint.rope_switch
         rounding = RoundKeysAndValues("e4m3") if fp8_kv_cache else self._rounding
-        return Conditions(self._dtype, rounding, long_rope=switch is not None and self._engine_length() > switch)
+        long_rope = switch is not None and self._engine_length() > switch
+        return Conditions(self._dtype, rounding, long_rope, self._rounds_inputs())
 
     def _cached(self, inputs: object, score: Callable[[], Scored]) -> Scored:
         return self._cache.get((self.checkpoint.scorer, inputs), score)

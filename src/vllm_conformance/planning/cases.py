@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.core.cases import CaseId
+from vllm_conformance.core.census import LOSSES
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN, Setup
@@ -95,5 +96,6 @@ def every_case(backend: Backend, models: Sequence[Model], usual_only: bool = Fal
     for model in models:
         for mode in backend.modes if usual_only else backend.all_modes:
             own = [each.id for each in all_requirements().values() if applies(each, backend, model, mode, "release")]
+            own += [f"census.{kind}" for kind in LOSSES]
             for dtype in served_dtypes(backend, model, mode)[: 1 if usual_only else None]:
                 yield from (f"{backend.name}/{model.name}/{mode.name}/{dtype}/{each}" for each in own)

@@ -21,6 +21,8 @@ from vllm_conformance.planning.discovery import all_requirements, families
 from vllm_conformance.planning.engine_arguments import Entry, as_table, name_of, read_entries
 from vllm_conformance.planning.hindsight import Hindsight
 
+# The arguments that name a checkpoint.
+CHECKPOINT = ("model", "model_tag")
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -85,10 +87,11 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
     if (budget := options.get("time-budget")) is not None and not 0 < budget < math.inf:
         raise UsageError("the time budget must be a number of minutes above 0")
     extras = (name for name in ("explore", "replay") if options.get(name))
+    named = [str(name) for key in CHECKPOINT if (name := arguments.pop(key, None))]
     selection = Selection(
         profile=_valid("profile", [options["profile"]], PROFILES)[0],
         backends=backends,
-        models=_models(options["model"]),
+        models=_models(options["model"] or named[:1]),
         modes=_valid("mode", options["mode"], modes),
         dtypes=_dtypes(options["dtype"], str(arguments.pop("dtype", "auto")), dtypes),
         checks=tuple(dict.fromkeys(map(_check, options["check"]))),
@@ -97,7 +100,7 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
         extras=tuple(f"scheduling.{name}" for name in extras),
         arguments=arguments,
         argument_options=(*([f"--engine-config={file}"] if file else []), *map(_repeated, assignments)),
-        argument_entries=tuple(entry for entry in entries if name_of(entry[0]) != "dtype"),
+        argument_entries=tuple(entry for entry in entries if name_of(entry[0]) not in ("dtype", *CHECKPOINT)),
         time_budget=budget,
     )
     return selection if endpoint is None else _of_endpoint(selection, endpoint)

@@ -8,20 +8,20 @@ from typing import Any
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.secrets import shown
 from vllm_conformance.pool.running import Running
+from vllm_conformance.specs.purposes import set_by_suite
 
 
 def boot_record(running: Running, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None) -> dict[str, Any]:
     """`facts` is None for an engine that did not boot."""
     spec, driver = running.spec, running.driver.name
     return {
-        "type": "boot",
-        "cell": spec.cell,
-        "setup": spec.setup.name,
+        **running.line("boot"),
         "features": [feature.name for feature in spec.setup.features],
         "driver": driver,
         "task": task,
         "arguments": shown("", {**arguments, **(spec.server_arguments if driver == "server" else {})}),
         "variables": running.variables,
+        "set": set_by_suite(spec, arguments, running.variables),
         "resolved": facts.resolved() if facts else None,
         "changes": facts.changes if facts else None,
     }

@@ -157,7 +157,7 @@ class Host:
 def absence(backend: Backend, stack: Stack) -> str | None:
     """Why the backend cannot run here; None if it can."""
     active = backend_for(stack.platform_classes)
-    if active and active.name == backend.name:
+    if active and backend.name in (active.name, *active.bases):
         return None
     # Any plugin can be run as if it had no declaration.
     if active and backend.name == "generic" and not stack.platform_classes[0].startswith("vllm."):

@@ -14,8 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, SuiteError, UsageError
+from vllm_conformance.core.census import Census
+from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, OutOfTime, SuiteError, UsageError
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.places import INTRODUCTION, innermost_frame, thrown_in
@@ -24,7 +27,7 @@ from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import FORCED, base_environment, filled_in, graph_tag, reportable
 from vllm_conformance.engine.http.driver import ServerDriver
-from vllm_conformance.engine.protocol import Boot, SortArguments
+from vllm_conformance.engine.protocol import Boot, SortArguments, TakeCensus
 from vllm_conformance.engine.stepwise import StepwiseDriver
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.oracle.logprobs_modes import RAW
@@ -41,6 +44,7 @@ from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.reference.score_cache import ScoreCache
 from vllm_conformance.specs.given import rounding_for, unfollowed
 from vllm_conformance.specs.limits import require_mode_offered, require_options, require_servable
+from vllm_conformance.specs.purposes import NAMES
 from vllm_conformance.specs.refusals import refusal_in
 from vllm_conformance.specs.sizes import MAX_LENGTH
 from vllm_conformance.specs.spec import EngineSpec
@@ -83,6 +87,7 @@ class EnginePool:
         # What is known of the engines of the model in hand, by engine name.
         self.remembered: dict[tuple[str, Any], Any] = {}
         self._facts: dict[str, EngineFacts] = {}
+        self._censuses: dict[str, Census] = {}
         self._failed_boots: dict[str, Outcome] = {}
         self._append_log: Callable[[str, str], None] | None = None
         self._log_sent = 0.0
@@ -123,7 +128,12 @@ class EnginePool:
             raise absent
         require_mode_offered(spec, self.stack())
 
-    def reference(self, spec: EngineSpec, engine_length: Callable[[], int] = lambda: MAX_LENGTH) -> Reference:
+    def reference(
+        self,
+        spec: EngineSpec,
+        engine_length: Callable[[], int] = lambda: MAX_LENGTH,
+        rounds_inputs: Callable[[], bool] = lambda: False,
+    ) -> Reference:
         return Reference(
             self.references,
             self._scores,
@@ -134,6 +144,7 @@ class EnginePool:
             engine_length,
             partial(unfollowed, spec.stated, self._model_of(spec)),
             spec.stated.get("logprobs_mode", RAW),
+            rounds_inputs,
         )
 
     def _model_of(self, spec: EngineSpec) -> Model:
@@ -154,13 +165,12 @@ class EnginePool:
         own = of_setup()
         require_options(own, self.stack())
         arguments = spec.arguments(checkpoint, own, self.settings.trust_remote_code, self.stack().device_memory)
-        self.stop()
+        self.retire()
         self.boots += 1
         self._running = running = self._start(spec, arguments, spec.switches(checkpoint))
         probes = (*spec.backend.probes, *spec.booted_mode.probes)
-        sees_layers = "torch-layers" not in spec.backend.limits.lacks
         warmup, forked = spec.regional_warmup(arguments), spec.forked_ranks(arguments)
-        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, sees_layers, warmup, forked)
+        boot = Boot(pickle.dumps(arguments), checkpoint.task, probes, spec.sees_layers, warmup, forked)
         began = time.monotonic()
         try:
             facts = running.driver.boot(boot)
@@ -189,7 +199,9 @@ class EnginePool:
             own = Path(tempfile.mkdtemp(dir=self._scratch))
             resources.callback(shutil.rmtree, own, ignore_errors=True)
             vllm_root = self._scratch / spec.cell if spec.setup.keeps_compile_cache else own / "vllm"
-            defaults, switches = (filled_in(declared, arguments["model"]) for declared in (backend.env, switches))
+            defaults, switches = (
+                filled_in(declared, arguments["model"]) for declared in (spec.declared_variables, switches)
+            )
             environment = defaults | self.environment | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
@@ -205,7 +217,7 @@ class EnginePool:
                 if not spec.setup.served:
                     # A model's name and a port differ for each boot, and no import reads them.
                     read = (
-                        dict(backend.env) | self.environment | spec.switches(self.reference(spec).checkpoint)
+                        spec.declared_variables | self.environment | spec.switches(self.reference(spec).checkpoint)
                     ).items()
                     fixed = {name: value for name, value in read if not re.search("{(model|port)}", value)}
                     launcher = self._host.launcher_for(backend, bool(switches), fixed, waiting)
@@ -224,7 +236,9 @@ class EnginePool:
                 driver = ServerDriver(launch, stack.server_command, spec.server_arguments)
             else:
                 driver = StepwiseDriver(self._launch(spec, launcher, environment, log))
-            return Running(spec, driver, resources.pop_all(), ranks, reportable(environment, defaults | switches))
+            return Running(
+                spec, driver, resources.pop_all(), ranks, reportable(environment, {*defaults, *switches, *NAMES})
+            )
 
     def _launch(self, spec: EngineSpec, launcher: Launcher, environment: Mapping[str, str], log: Path) -> Launch:
         timeouts = (self.settings.boot_timeout, self.settings.step_timeout)
@@ -265,6 +279,28 @@ class EnginePool:
     def is_used(self, spec: EngineSpec) -> bool:
         return bool(self._running and self._running.spec.name == spec.name and self._running.used)
 
+    def census(self, running: Running) -> Census:
+        """Taken once for each engine. It serves a request, so it comes late, and no failure of it is a case's."""
+        if (name := running.spec.name) not in self._censuses:
+            assert isinstance(running.driver, StepwiseDriver)
+            try:
+                with self.driving(running), self.progress.during("census", ""):
+                    census = running.driver.ask(TakeCensus(running.spec.sees_layers))
+            except (EngineFailure, SuiteError) as failure:
+                census = Census(failure=" ".join(str(failure).splitlines()[:2]))
+            self._censuses[name] = census
+            self._records.append(running.line("census", **msgspec.to_builtins(census)))
+        return self._censuses[name]
+
+    def retire(self) -> None:
+        """Stop the engine in hand, after its census."""
+        if self._running and isinstance(self._running.driver, StepwiseDriver):
+            try:
+                self.census(self._running)
+            except OutOfTime:
+                self.stop(gently=False)
+        self.stop()
+
     def stop(self, gently: bool = True) -> None:
         running, self._running = self._running, None
         if running:
@@ -275,6 +311,7 @@ class EnginePool:
     def forget_model(self) -> None:
         self.remembered.clear()
         self._facts.clear()
+        self._censuses.clear()
 
     def stream_logs_to(self, append: Callable[[str, str], None]) -> None:
         """While an engine is waited for, what it prints is passed on, so that a killed run leaves that too."""

@@ -45,12 +45,13 @@ class Running:
         self._log_sent += len(written)
         return {"type": "log", "name": self.spec.log_name, "text": written.decode(errors="replace")}
 
+    def line(self, kind: str, **fields: Any) -> dict[str, Any]:
+        return {"type": kind, "cell": self.spec.cell, "setup": self.spec.setup.name, **fields}
+
     def record(self) -> dict[str, Any]:
         steps = {kind: seconds for kind, seconds in self._step_seconds.items() if seconds}
         return {
-            "type": "cell",
-            "cell": self.spec.cell,
-            "setup": self.spec.setup.name,
+            **self.line("cell"),
             "boot_seconds": round(self.boot_seconds, 3),
             "steps": {
                 kind: {"count": len(seconds), "median": statistics.median(seconds), "worst": max(seconds)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -13,6 +14,10 @@ class Calls:
 
     def __init__(self, counts: dict[CodeType, int]) -> None:
         self.counts = counts
+
+    @classmethod
+    def among(cls, profiled: Iterable[Any]) -> Calls:
+        return cls({each.code: each.callcount for each in profiled if isinstance(each.code, CodeType)})
 
     def of(self, function: Any) -> int:
         return self.counts.get(function.__code__, 0)

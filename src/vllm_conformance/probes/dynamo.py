@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import sys
-from types import FrameType, FunctionType
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -96,6 +97,23 @@ def _wrapped_module(frame: FrameType | None) -> Any:
 
 
 HISTORY = History()
+
+
+def resumptions(calls: Calls) -> dict[CodeType, int]:
+    """Dynamo goes on after a graph break in a function of its own making."""
+    return {code: count for code, count in calls.counts.items() if code.co_name.startswith("torch_dynamo_resume_in")}
+
+
+def graph_breaks() -> list[Compilation]:
+    """Each function on the way to a break is broken too, so only the innermost of them is named."""
+    broken = [each for each in torch._dynamo.utils.graph_break_reasons if each.user_stack]
+    outer = {(frame.filename, frame.lineno) for each in broken for frame in each.user_stack[:-1]}
+    causes = {
+        f"{Path(frame.filename).name} in {frame.name}": each.reason.strip().partition("\n")[0]
+        for each in broken
+        if ((frame := each.user_stack[-1]).filename, frame.lineno) not in outer
+    }
+    return [Compilation(place, cause) for place, cause in causes.items()]
 
 
 class Dynamo(Probe):

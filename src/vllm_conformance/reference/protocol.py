@@ -37,6 +37,8 @@ class Conditions:
     rounding: RoundKeysAndValues | None = None
     # vLLM picks one LongRoPE table for all requests, by its length limit.
     long_rope: bool = False
+    # Layers whose scheme quantises only weights also round their inputs to 8 bits.
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True)

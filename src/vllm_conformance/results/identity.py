@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_conformance.results.records import Record
 
-MODEL = "model "
+MODEL, LIBRARY = "model ", "library "
 
 
 def identity_of(environment: Record) -> Record:
@@ -18,6 +18,7 @@ def identity_of(environment: Record) -> Record:
         "device": environment.get("device"),
         **{name.replace("_", " "): own[name] for name in ("suite_code", "known_failures", "arguments") if name in own},
         **(own.get("switches") or {}),
+        **{LIBRARY + name: version for name, version in (own.get("libraries") or {}).items()},
         **{MODEL + name: content for name, content in (own.get("models") or {}).items()},
     }
 
@@ -31,9 +32,9 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
 
 
 def disagreements(one: Record, other: Record) -> list[str]:
-    """Between two environments. A model that only one of them ran is no disagreement."""
+    """Between two environments. A model that only one of them ran is no disagreement, and nor is its library."""
     ours, theirs = identity_of(one), identity_of(other)
-    unshared = {name for name in ours.keys() ^ theirs.keys() if name.startswith(MODEL)}
+    unshared = {name for name in ours.keys() ^ theirs.keys() if name.startswith((MODEL, LIBRARY))}
     return differences(*({name: each[name] for name in each.keys() - unshared} for each in (ours, theirs)))
 
 

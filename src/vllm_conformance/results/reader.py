@@ -7,8 +7,12 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
+from vllm_conformance.core.census import Census
 from vllm_conformance.core.digests import json_digest
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.outcome_record import headline_of
@@ -79,6 +83,11 @@ class Report:
         accounted_for = {case["id"] for case in self.cases} | self.left_out
         return [case_id for case_id in self.plan if case_id not in accounted_for]
 
+    @cached_property
+    def censuses(self) -> dict[tuple[str, str], Census]:
+        """By cell and set-up."""
+        return {(each["cell"], each["setup"]): msgspec.convert(each, Census) for each in self.of_type("census")}
+
     def of_type(self, kind: str) -> list[Record]:
         return [record for record in self.records if record["type"] == kind]
 
@@ -100,6 +109,10 @@ class Report:
                 self.cells.append(record)
             case "environment":
                 self.environments.append(record)
+            case "census" if self.environments:
+                # Some libraries are loaded only by the engine that needs them.
+                identity = self.environments[-1].get("identity") or {}
+                identity["libraries"] = (identity.get("libraries") or {}) | record.get("libraries", {})
             case "problem":
                 self.problems.append(record["message"])
             case "plan":

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from vllm_conformance.core.cases import STATUSES
+from vllm_conformance.core.census import Census
 from vllm_conformance.core.documents import converted
 from vllm_conformance.results.explanation import Explanation
 
@@ -47,6 +48,7 @@ class PlanLine(msgspec.Struct):
 class IdentityLine(msgspec.Struct):
     switches: Record | None = None
     models: Record | None = None
+    libraries: dict[str, str] | None = None
 
 
 class ScopeLine(msgspec.Struct):
@@ -130,6 +132,12 @@ class BootLine(msgspec.Struct):
     variables: Record | None = None
     resolved: Record | None = None
     changes: Record | None = None
+    set: dict[str, list[str]] | None = None
+
+
+class CensusLine(Census, kw_only=True):
+    cell: str
+    setup: str
 
 
 class LeftOutLine(msgspec.Struct):
@@ -154,6 +162,7 @@ _SHAPES: dict[str, type[msgspec.Struct]] = {
     "scope": ScopeLine,
     "cell": CellLine,
     "boot": BootLine,
+    "census": CensusLine,
     "explanation": Explanation,
     "left_out": LeftOutLine,
     "problem": ProblemLine,

@@ -117,6 +117,7 @@ class Context:
                 "models": {model.name: content_of(model) for model in own},
                 "arguments": selection.record().get("arguments", {}),
                 "switches": switches_in(variables),
+                "libraries": stack.libraries,
                 "known_failures": self._all_known.digest,
             },
             **({"rehearsal": stack.rehearsal} if stack.rehearsal else {}),

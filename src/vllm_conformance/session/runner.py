@@ -69,7 +69,7 @@ class Runner:
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         case, following = case_of(item), case_of(nextitem)
         if case and not (following and self._attempts.as_run(following).engine == self._attempts.as_run(case).engine):
-            self._context.pool.stop()
+            self._context.pool.retire()
         if case and not (following and following.id.group == case.id.group):
             self._context.pool.forget_model()
 

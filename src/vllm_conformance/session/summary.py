@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from vllm_conformance.gate import served
 from vllm_conformance.gate.proof import UNDECLARED, never_together, undeclared
 from vllm_conformance.gate.verdict import (
     FIXED_UPSTREAM,
@@ -13,7 +14,6 @@ from vllm_conformance.gate.verdict import (
     caveats,
     fixed_upstream,
     flaws,
-    implementations,
     judge_run,
     omissions,
     stale_entries,
@@ -47,7 +47,7 @@ def write(terminal: pytest.TerminalReporter, report: Report) -> None:
 
     terminal.section("conformance")
     terminal.line(terminal_matrix([report]))
-    for line in implementations([report]):
+    for line in (*served.implementations([report]), *served.libraries([report])):
         terminal.line(printable(line))
     for line in (*omissions([report]), *never_together([report])):
         terminal.line(printable(line), yellow=True)

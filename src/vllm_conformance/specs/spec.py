@@ -100,6 +100,15 @@ class EngineSpec:
             vocabulary=sizes.highest_position(self.stated, self.length) if counts_up else 0,
         )
 
+    @property
+    def sees_layers(self) -> bool:
+        return "torch-layers" not in self.backend.limits.lacks
+
+    @property
+    def declared_variables(self) -> dict[str, str]:
+        """The caller's own values win over these."""
+        return {**self.backend.env, **(self.backend.float32_env if self.dtype == "float32" else {})}
+
     def switches(self, checkpoint: Checkpoint) -> dict[str, str]:
         """The variables that the engine gets whatever the caller has set."""
         tables = [each.env for each in self.backend.provisions_for(checkpoint.traits)]
@@ -116,20 +125,19 @@ class EngineSpec:
         self, checkpoint: Checkpoint, of_setup: Mapping[str, Any], trust_remote_code: bool, device_memory: int = 0
     ) -> dict[str, Any]:
         length = min(self.length, checkpoint.max_length or self.length)
-        tiny, of_task = bool(self.model.recipe), _task_arguments(checkpoint)
+        tiny, of_task, limits = bool(self.model.recipe), _task_arguments(checkpoint), self.backend.limits
         stated, multiple = merged(of_task, self.stated, of_setup), self._budget_multiple(checkpoint)
         own: dict[str, Any] = {
             # Some plugins choose their implementation by the hub id.
             "model": checkpoint.path if tiny else self.model.selector,
             "dtype": self.dtype,
-            "seed": 0,
             **sizes.arguments(stated, length, self.setup.large, multiple, checkpoint.encoder_length),
             "enable_chunked_prefill": True,
-            "max_logprobs": min(LOGPROBS, self.backend.limits.max_logprobs),
-            "block_size": self.backend.limits.block_size,
+            **({"max_logprobs": limits.max_logprobs} if limits.max_logprobs < LOGPROBS else {}),
+            **({"block_size": limits.block_size} if limits.block_size else {}),
             **state_arguments(self.served_model, checkpoint),
             "disable_log_stats": False,
-            "trust_remote_code": trust_remote_code,
+            **({"trust_remote_code": True} if trust_remote_code else {}),
             **of_task,
         }
         of_variant = self.mode.variant.engine_args if self.mode.variant else {}

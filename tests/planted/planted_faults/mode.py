@@ -1,6 +1,6 @@
 """The engine quietly serves in another way than it was asked to."""
 
-from planted_faults.catalogue import fault
+from planted_faults.catalogue import fault, harness_plant
 from planted_faults.patching import ENGINE_ARGS, RUNNER, after, after_loading, before
 
 
@@ -51,3 +51,32 @@ def platform_replaced():
     @after("vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model")
     def _(*args):
         current_platform.__class__ = type("OtherPlatform", (Platform,), dict(vars(type(current_platform))))
+
+
+@fault("graph-breaks-in-each-layer", "mode.whole-graph", mode="regional")
+def graph_breaks_in_each_layer():
+    """The MLP calls something that Dynamo may not trace, and its output stays right."""
+    import torch
+
+    untraceable = torch.compiler.disable(lambda: None)
+
+    @after_loading
+    def _(model):
+        for layer in model.model.layers:
+            layer.mlp.register_forward_pre_hook(lambda *args: untraceable())
+
+
+@harness_plant("norm-falls-back-to-native")
+def norm_falls_back_to_native():
+    @after_loading
+    def _(model):
+        for module in model.modules():
+            if type(module).__name__ == "RMSNorm":
+                module._forward_method = module.forward_native
+
+
+@harness_plant("host-waits-in-each-layer")
+def host_waits_in_each_layer():
+    @before("vllm.model_executor.models.llama:LlamaMLP.forward")
+    def _(mlp, inputs):
+        inputs.abs().max().item()

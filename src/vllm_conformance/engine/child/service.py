@@ -14,6 +14,7 @@ from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.engine import protocol
+from vllm_conformance.engine.child import census
 from vllm_conformance.engine.child.asking import AskedEngine
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.stepping import drive, pool
@@ -44,6 +45,8 @@ class EngineService(Service):
                 return None
             case protocol.TryWrapping(request):
                 return self.try_wrapping(request)
+            case protocol.TakeCensus(sees_layers):
+                return census.take(self._engine, sees_layers, self.beat)
             case protocol.CompareArguments(arguments):
                 on_ranks = self._engine.ask_ranks(protocol.CompareOnRank(arguments))
                 return [in_force(self._engine.config, arguments), *on_ranks]

@@ -25,6 +25,7 @@ def inspect_stack() -> Stack:
         import torch
         import transformers
 
+        from vllm_conformance.engine.child import libraries
         from vllm_conformance.internals import installed
 
         classes = installed.platform_classes()
@@ -69,6 +70,7 @@ def inspect_stack() -> Stack:
         warmed_logprobs=installed.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
+        libraries=libraries.versions(libraries.registering_packages()),
     )
 
 

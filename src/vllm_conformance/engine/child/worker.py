@@ -20,6 +20,7 @@ from vllm_conformance.engine.child import operators, regions
 from vllm_conformance.engine.child.attention_feed import AttentionFeed
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.capture import Capture
+from vllm_conformance.engine.child.counting import Counting
 from vllm_conformance.engine.child.wrapping_trial import Trial
 from vllm_conformance.internals import changes, installed, ranks
 from vllm_conformance.internals.in_force import in_force
@@ -61,11 +62,14 @@ class Agent:
         self._layer_code: set[CodeType] = set()
         self._profile = cProfile.Profile()
         self._trial: Trial | None = None
+        self._counting: Counting | None = None
+        self._facts: Rank | None = None
 
     def answer(self, question: protocol.WorkerQuestion) -> object:
         match question:
             case protocol.Attach(probes, sees_layers):
-                return self.attach(probes, sees_layers)
+                self._facts = self.attach(probes, sees_layers)
+                return self._facts
             case protocol.AppliedChanges():
                 return changes.applied()
             case protocol.CompareOnRank(arguments):
@@ -80,6 +84,13 @@ class Agent:
                 return dynamo.HISTORY.sees_limit()
             case protocol.Layers():
                 return self.layers()
+            case protocol.RoundsInputs():
+                return ranks.rounds_inputs(self._model())
+            case protocol.GraphBreaks():
+                return dynamo.graph_breaks()
+            case protocol.EndCensus(phases):
+                counting, self._counting = self._counting, None
+                return counting and counting.census(phases)
             case protocol.StopWatching():
                 return self.stop_watching()
             case protocol.EndTrial():
@@ -98,6 +109,10 @@ class Agent:
                 changes.reseed(seed)
             case protocol.CompileRegions(warmup_shapes):
                 changes.compile_regions(lambda: regions.wrap(self._model()), warmup_shapes)
+            case protocol.BeginCensus(sees_layers, is_uncompiled):
+                device_type = self._facts and self._facts.device_type
+                model = self._model() if sees_layers and device_type else None
+                self._counting = Counting(model, device_type or None, is_uncompiled)
             case protocol.StartWatching():
                 self.start_watching()
             case protocol.StartTrialPass(wrapped):
@@ -191,16 +206,25 @@ class Agent:
     def start_watching(self) -> None:
         for probe in self._probes:
             probe.signals(Calls({}))
+        if self._counting:
+            self._counting.start()
+            return
         # cProfile runs no Python of its own, so Dynamo has nothing new to trace.
         self._profile = cProfile.Profile(builtins=False, subcalls=False)
         self._profile.enable()
 
     def stop_watching(self) -> dict[str, int]:
+        if self._counting:
+            self._counting.stop(self._signals)
+            return {}
         self._profile.disable()
-        counts = {entry.code: entry.callcount for entry in self._profile.getstats()}
-        calls = Calls({code: count for code, count in counts.items() if isinstance(code, CodeType)})
+        return self._signals(Calls.among(self._profile.getstats()))
+
+    def _signals(self, calls: Calls) -> dict[str, int]:
         # Dynamo runs a rewritten copy of a function, so the original's code runs only when uncompiled.
         signals = Counter({"python-layers": sum(calls.counts.get(code, 0) for code in self._layer_code)})
+        own = self._facts.model_files if self._facts else ()
+        signals["graph-breaks"] = sum(n for code, n in dynamo.resumptions(calls).items() if code.co_filename in own)
         for probe in self._probes:
             signals.update(probe.signals(calls))
         return dict(+signals)

@@ -26,6 +26,8 @@ class InputRounding:
     group: int | None = None
     scale: float | None = None
     zero: float = 0.0
+    # Not the scheme's, but a kernel's own. Kernels differ in how they do it, so it counts as noise.
+    by_kernel: bool = False
 
     def __call__(self, inputs: Any) -> Any:
         values = inputs.float().unflatten(-1, (-1, self.group or inputs.shape[-1]))
@@ -44,13 +46,13 @@ class InputRounding:
 
 
 def input_roundings(scheme: Mapping[str, Any], modules: Mapping[str, Mapping[str, Any]]) -> dict[object, InputRounding]:
-    """By place. Empty for a scheme that quantises weights alone."""
+    """By place."""
     if scheme["quant_method"] == "fp8":
         dynamic = InputRounding(True, group=scheme.get("weight_block_size", [None])[-1])
     elif inputs := stated_group(scheme).get("input_activations"):
         dynamic = InputRounding(inputs["type"] == "float", inputs.get("symmetric", True), inputs.get("group_size"))
     else:
-        return {}
+        dynamic = InputRounding(False, by_kernel=True)
     found: dict[object, InputRounding] = {}
     for name, parts in modules.items():
         rounding = dynamic

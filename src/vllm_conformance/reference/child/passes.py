@@ -24,6 +24,7 @@ class Passes:
     share: float
     has_routers: bool
     inputs: Mapping[object, InputRounding]
+    kernels_round_inputs: bool = False
 
     def score(self, compute: Callable[[Any], Mapping[Any, Floats]]) -> dict[Any, Score]:
         """`compute` takes a model, and must ask it the same each time."""
@@ -36,8 +37,9 @@ class Passes:
                     stack.enter_context(mode)
                 if self.has_routers:
                     stack.enter_context(at_routers)
-                if self.inputs:
-                    stack.enter_context(RoundInputs(model, self.inputs))
+                is_noisy = self.kernels_round_inputs and model is self.rounded
+                if inputs := {place: each for place, each in self.inputs.items() if is_noisy or not each.by_kernel}:
+                    stack.enter_context(RoundInputs(model, inputs))
                 return compute(model)
 
         exact = run(self.exact, [], routing.exact())

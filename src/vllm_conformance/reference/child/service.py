@@ -142,7 +142,7 @@ class ReferenceService(Service):
         return list(passes.score(leads).values())
 
     def score(self, passages: Sequence[Passage], conditions: Conditions) -> list[Scores]:
-        passes = self._passes(conditions.dtype)
+        passes = self._passes(conditions.dtype, conditions.rounds_inputs)
         first_chunk = (self._checkpoint.rope_switch or 0) + 1 if conditions.long_rope else CHUNK
         longest_whole = max(LONG_PROMPT, first_chunk) if self._checkpoint.task != Transcription.name else math.inf
         scores: dict[tuple[int, str], Score] = {}
@@ -163,7 +163,10 @@ class ReferenceService(Service):
     def inspect(self, question: Inspect) -> Inspection:
         passages, pooled, conditions = question.sequences or [], question.pooled or [], question.conditions
         sequences = [each.prompt + each.output for each in passages] + [each.prompt for each in pooled]
-        captured, passes = Captured(question.capture_file, sequences), self._passes(conditions.dtype)
+        captured, passes = (
+            Captured(question.capture_file, sequences),
+            self._passes(conditions.dtype, conditions.rounds_inputs),
+        )
         least_noise = passes.share * torch.finfo(passes.rounded.dtype).eps / 4
 
         def compared(row: int) -> list[inspecting.Compared]:
@@ -211,11 +214,13 @@ class ReferenceService(Service):
     def _in_chunks(self, passages: Mapping[int, Passage], first_chunk: int, model: Any) -> Parts:
         return _parts(Chunker(model, self.beat, first_chunk).score(passages))
 
-    def _passes(self, dtype: str) -> Passes:
+    def _passes(self, dtype: str, rounds_inputs: bool = False) -> Passes:
         share, narrow = (FP32_NOISE_SHARE, "bfloat16") if dtype == "float32" else (1.0, dtype)
         if narrow not in self._rounded:
             self._rounded[narrow] = rounding.rounded_copy(self._exact, getattr(torch, narrow))
-        return Passes(self._exact, self._rounded[narrow], share, "moe" in self._checkpoint.traits, self._inputs)
+        return Passes(
+            self._exact, self._rounded[narrow], share, "moe" in self._checkpoint.traits, self._inputs, rounds_inputs
+        )
 
     @contextlib.contextmanager
     def _merged(self, models: Sequence[Any], adapter_seed: int | None, with_head: bool = False) -> Iterator[None]:

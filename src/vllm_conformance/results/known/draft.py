@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from vllm_conformance.core.cases import OPTIONAL
 from vllm_conformance.core.meetings import spelt
 from vllm_conformance.core.outcome_record import UNBOUNDED, headline_of
-from vllm_conformance.results.reader import Report, backend_of
+from vllm_conformance.results.reader import backend_of
 from vllm_conformance.results.records import FAILURES, Record, standing
 from vllm_conformance.results.text import printable
 
@@ -19,11 +19,11 @@ PLACEHOLDER = "TODO: say why this fails, and link the issue"
 ROOM = 1.5
 
 
-def draft(reports: Sequence[Report]) -> str:
+def draft(cases: Sequence[Record]) -> str:
     """One entry for each backend, status, signature and place. It names ids, so it excuses no case unseen."""
     groups: defaultdict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
     left_out = []
-    for case in (case for report in reports for case in report.cases if standing(case) == "unexpected"):
+    for case in (case for case in cases if standing(case) == "unexpected"):
         signature = printable(headline_of(case))
         if reason := _why_left_out(case, signature):
             left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")

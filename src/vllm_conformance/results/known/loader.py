@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from vllm_conformance.backends import known_backends
 from vllm_conformance.core.documents import tomllib, typed_table
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.meetings import OF_A_REQUEST, PARTS
@@ -50,7 +51,19 @@ class FailureTable(msgspec.Struct):
 
 def load_known_failures(paths: Iterable[Path | str], shipped: Iterable[Path] = ()) -> KnownFailures:
     own = [entry for path in paths for entry in _read_entries(Path(path))]
-    return KnownFailures([*own, *(replace(entry, shipped=True) for path in shipped for entry in _read_entries(path))])
+    return KnownFailures([*own, *(_as_shipped(entry) for path in shipped for entry in _read_entries(path))])
+
+
+def _as_shipped(entry: KnownFailure) -> KnownFailure:
+    """A backend has the faults of those that it extends."""
+    inherited = (
+        Glob(backend.name + pattern.text.removeprefix(base))
+        for backend in known_backends().values()
+        for base in backend.bases
+        for pattern in entry.patterns
+        if pattern.text.startswith(f"{base}/")
+    )
+    return replace(entry, shipped=True, patterns=(*entry.patterns, *inherited))
 
 
 def _read_entries(path: Path) -> list[KnownFailure]:
