@@ -45,7 +45,15 @@ def standing(trials, planted, case):
     return "known" if KNOWN.judge(str(case), OutcomeRecord.of(found), VERSION, "", date.today()).known else "red", found
 
 
+def serves(trials, case):
+    """Where vLLM's own fault ends every request, there is nothing to plant on."""
+    simplest = "pooling.alone" if case.family == "pooling" else "batch.single"
+    return trials.run("", case.model, case.mode, [simplest])["cases"][simplest]["status"] in ("pass", "fail")
+
+
 def verdict(trials, fault, case):
+    if not serves(trials, case):
+        return "the case does not get that far without the fault either"
     clean, without = standing(trials, "", case)
     if clean == "red" or without["status"] in ("crash", "blocked", "timeout", "unsupported"):
         return "the case does not get that far without the fault either"
@@ -66,7 +74,8 @@ def main():
     faults = [FAULTS[name] for name in arguments.faults or FAULTS if FAULTS[name].mode != ENDPOINT]
     pairs = sorted((case, fault.name) for fault in faults for case in covered_cases(fault, planned))
     with bench():
-        for (model, mode, _), own in groupby(pairs, lambda pair: (pair[0].model, pair[0].mode, pair[0].family)):
+        served = [pair for pair in pairs if serves(trials, pair[0])]
+        for (model, mode, _), own in groupby(served, lambda pair: (pair[0].model, pair[0].mode, pair[0].family)):
             trials.run("", model, mode, sorted({case.requirement for case, _ in own}))
         for case, name in pairs:
             verdicts[verdict(trials, FAULTS[name], case)].append(f"{name} on {case}")

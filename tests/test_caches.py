@@ -20,6 +20,7 @@ from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.environment import base_environment, graph_tag
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.pool.host import Host
+from vllm_conformance.process.progress import patiently
 
 pytest.importorskip("transformers")
 sys.path.insert(0, str(PLANTED))
@@ -218,8 +219,8 @@ def test_a_compiler_that_hangs_is_not_blamed_on_the_engine(tmp_path):
     host = Host(base_environment(2) | {"CXX": str(compiler)})
     try:
         host.stack(deadline=600)
-        assert host.launcher_for(CPU, {}) is not host.bare()
+        assert host.launcher_for(CPU, False, {}, patiently) is not host.bare()
         host.probe_toolchain(str(tmp_path), deadline=2, waiting=lambda: None)
-        assert host.launcher_for(CPU, {}) is host.bare()
+        assert host.launcher_for(CPU, False, {}, patiently) is host.bare()
     finally:
         host.close()

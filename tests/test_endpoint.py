@@ -47,16 +47,14 @@ def run(url, report, *words, model="llama"):
 
 def test_without_vllm_it_sees_the_late_logprobs_compile_and_says_what_it_covers(server, tmp_path):
     (tmp_path / "vllm.py").write_text("raise SystemExit('the suite imported vLLM')")
-    chosen = checks(
-        "latency", "parity", "mode.dtype", "lora.single", "server.text-chat", "structured.server-chat", "context.decode"
-    )
+    chosen = checks("latency", "parity", "lora.single", "server.text-chat", "structured.server-chat", "context.decode")
     report = tmp_path / "report"
     words = [f"--endpoint={server.url}/v1/", f"--model={server.checkpoint}", *chosen, f"--report={report}"]
     result = suite("run", *words, env=environment(tmp_path))
     found = by_requirement(report)
     assert {name: case["status"] for name, case in found.items() if case["status"] != "pass"} == {
         "latency.first-logprobs": "fail",
-        **dict.fromkeys(["parity.eager", "mode.dtype", "lora.single"], "unsupported"),
+        **dict.fromkeys(["parity.eager", "lora.single"], "unsupported"),
     }, result.stdout
     assert found["context.decode"]["measurements"]["longest sequence"] == 1280
     assert f"--endpoint {server.url}" in found["parity.decode"]["reproduce"]

@@ -40,9 +40,7 @@ def judge(known, case_id=LLAMA, status="fail", message="logprobs differ\nby 3", 
 
 def problems(known, backends=("cpu",)):
     def release_cases(backend):
-        if backend not in ("cpu", "hpu"):
-            raise UsageError(backend)
-        return [LLAMA, MISTRAL] if backend == "cpu" else [HPU_LLAMA]
+        return {"cpu": [LLAMA, MISTRAL], "hpu": [HPU_LLAMA]}.get(backend, [])
 
     return known.problems(backends, release_cases, "0.32.0", "Xeon", TODAY)
 
@@ -66,13 +64,6 @@ def test_an_unexpected_pass_names_its_entry(load):
 
 def test_any_entry_that_fits_is_enough(load):
     assert judge(load(entry(status='"crash"') + entry(expires="2020-01-01") + entry())) == COVERED
-
-
-@pytest.mark.parametrize(("status", "expected"), [("fail", True), ("crash", True), ("blocked", False)])
-def test_a_failed_boot_is_no_reason_for_a_full_sample(load, status, expected):
-    known = load(entry(status=f'"{status}"'))
-    assert known.may_fail_after_boot(LLAMA, "0.32.0", "Xeon") == expected
-    assert not known.may_fail_after_boot(MISTRAL, "0.32.0", "Xeon")
 
 
 def test_files_add_up(tmp_path):

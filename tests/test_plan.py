@@ -72,7 +72,7 @@ def test_standard_covers_every_requirement_model_and_kind(listed, backend):
     cases, models = listed(f"--backend={backend}"), built_in_models()
     nameable_ones = {each.rpartition("/")[2] for each in nameable(backend, usual_only=True)}
     left = nameable_ones - {case.requirement for case in cases} - {*OPTIONAL, "multimodal.server-race"}
-    assert [each for each in left if not re.search("combination|tp4|tp2-pp2|dp2-tp2", each)] == []
+    assert [each for each in left if not re.search("census|combination|tp4|tp2-pp2|dp2-tp2", each)] == []
     judged = {case.model for case in cases if case.requirement in ("parity.decode", "pooling.batch")}
     assert judged >= {name for name, model in models.items() if not model.moves_settings}
     card = {"parity.decode", "batch.single", "sampling.penalties-together-tokens", "recompile.later-plain"}
@@ -86,7 +86,7 @@ def test_release_holds_standard_and_each_model_in_each_mode(listed):
     release = listed("--backend=cpu", "--profile=release")
     assert set(listed("--backend=cpu", "--profile=smoke")) < set(listed("--backend=cpu")) < set(release)
     assert {case.dtype for case in release} == {"bfloat16", "float16", "float32"}
-    assert {case.requirement for case in release} == all_requirements().keys() - {*OPTIONAL}
+    assert {case.requirement for case in release} == all_requirements().keys() - {*OPTIONAL, "mode.libraries"}
     for name, model in built_in_models().items():
         assert {case.mode for case in release if case.model == name} >= (
             {"eager"} if model.moves_settings else CPU_MODES

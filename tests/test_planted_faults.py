@@ -51,6 +51,7 @@ QUICK = [
     ),
     ("probe-blinded", "recompile.first-plain", "error", "these did not: dynamo"),
     ("model-falls-back-to-eager", "mode.execution", "fail", "did not run in compile.*python-layers"),
+    ("graph-breaks-in-each-layer", "mode.whole-graph", "fail", "graph is broken at: mode.py in <lambda>"),
     ("settings-stay-with-row", "scheduling.field-presence-penalty", "fail", RULED_OUT),
     ("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", "fail", LOGPROBS_DIFFER),
     ("block-hash-ignores-adapter", "lora.prefix-cache", "fail", LOGPROBS_DIFFER),
@@ -244,7 +245,7 @@ def test_a_request_that_is_refused_is_a_gap_and_no_pass():
     [
         ("""compilation-config: '{"cudagraph_mode": "NONE"}' """, {"compilation_config": {"cudagraph_mode": "NONE"}}),
         ("compilation-config.custom_ops+: all,-rms_norm", {"compilation_config": {"custom_ops": ["all", "-rms_norm"]}}),
-        ("""kv-transfer-config: '{"kv_buffer_size": 2k}' """, {"kv_transfer_config": {"kv_buffer_size": 2000}}),
+        ("""compilation-config: '{"compile_sizes": [2]}' """, {"compilation_config": {"compile_sizes": [2]}}),
         ("cudagraph-capture-sizes: 8", {"cudagraph_capture_sizes": [8]}),
         ("tensor-parallel: '2'", {"tensor_parallel_size": 2}),
         ("max-model-len: 1K\nenable-prefix-caching: false", {"max_model_len": 1024, "enable_prefix_caching": False}),

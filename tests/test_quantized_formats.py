@@ -81,7 +81,8 @@ def test_the_first_code_takes_the_lowest_bits():
         ("w8a8-static", {"input_scale": torch.tensor([0.5])}, [0.5, 63.5, -64.0]),
         ("w8a8-dynamic", {}, [0.0, 100.0, -254.0]),
         ("fp8-tensor", {"input_scale": torch.tensor(1.0)}, [0.6875, 96.0, -256.0]),
-        ("awq", {}, [0.7, 100.0, -254.0]),
+        # Only where the engine's own kernel does so.
+        ("awq", {}, [0.0, 100.0, -254.0]),
     ],
 )
 def test_a_layers_inputs_are_rounded_as_its_scheme_says(scheme, parts, rounded):

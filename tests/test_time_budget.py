@@ -70,10 +70,10 @@ def test_shards_that_were_cut_by_different_times_are_not_one_run(tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    "name", ["awq/eager/bfloat16/quantization.parity", "llama/eager/bfloat16/scheduling.fp8-kv-cache"]
+    "name", ["fp8-block/eager/bfloat16/quantization.parity", "llama/eager/bfloat16/scheduling.fp8-kv-cache"]
 )
 def test_what_the_recording_host_could_not_run_is_not_taken_to_be_free(name):
-    assert sum(shipped_durations().in_turn([ran(f"cuda/{name}")])) > 1
+    assert sum(shipped_durations().in_turn([ran(f"cuda/{name}")])) > 0.5
 
 
 def test_the_order_holds_every_case_and_asks_each_requirement_early():

@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     gate.add_argument(
         "--known-failures", type=Path, action="append", default=[], metavar="FILE", help="apply these entries too"
     )
+    gate.add_argument("--only-regressions", action="store_true", help="hold if nothing is worse than in the baseline")
     show = add("show", _show, "print saved reports, partial ones too", {})
     show.add_argument("--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal")
     draft = add("draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {})
@@ -106,7 +107,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
     for diagnosing in (explain, export):
         diagnosing.add_argument("report", type=Path, metavar="DIR")
-        diagnosing.add_argument("case", metavar="CASE_ID")
+    explain.add_argument("case", nargs="?", metavar="CASE_ID", help="default: one case of each new cause")
+    export.add_argument("case", metavar="CASE_ID")
     scan = add("scan", _scan, "find dispatch on a layer's class in model source", {})
     scan.add_argument("paths", type=Path, nargs="+", metavar="PATH")
     return parser
@@ -175,7 +177,8 @@ def _checkpoint(arguments: argparse.Namespace) -> int:
 def _gate(arguments: argparse.Namespace) -> int:
     from vllm_conformance.cli.reports import gate
 
-    return gate(arguments.reports, arguments.baseline, arguments.require, arguments.output, arguments.known_failures)
+    options = (arguments.require, arguments.output, arguments.known_failures, arguments.only_regressions)
+    return gate(arguments.reports, arguments.baseline, *options)
 
 
 def _show(arguments: argparse.Namespace) -> int:
@@ -195,8 +198,10 @@ def run_with_plugins(words: Sequence[str], plugins: Sequence[object]) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    from vllm_conformance.cli.diagnose import explain
+    from vllm_conformance.cli.diagnose import explain, explain_causes
 
+    if arguments.case is None:
+        return explain_causes(run_with_plugins, arguments.report)
     return explain(run_with_plugins, arguments.report, arguments.case)
 
 

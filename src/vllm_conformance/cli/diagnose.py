@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 
-from vllm_conformance.core.errors import Outcome, UsageError
+from vllm_conformance.causes.grouping import causes_in
+from vllm_conformance.core.errors import COULD_NOT_ASK, Outcome, UsageError
 from vllm_conformance.core.secrets import WITHHELD, without_secrets
 from vllm_conformance.core.spelling import suggestion
 from vllm_conformance.diagnosis.explain import Explainer
 from vllm_conformance.diagnosis.export import Exporter
+from vllm_conformance.engine.switches import parted
 from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.files import EXPLAINED, refusing_os_errors
 from vllm_conformance.results.ledger import add_explanation
@@ -40,12 +43,29 @@ def explain(run: Run, directory: Path, case_id: str, tries_switches: bool = True
     return 0
 
 
+def explain_causes(run: Run, directory: Path) -> int:
+    causes, status = causes_in([read_report(directory)]), 0
+    for number, cause in enumerate(causes, 1):
+        print(printable(f"{number}. {cause.words}\n{cause.cases[0]['id']}"), flush=True)
+        try:
+            explain(run, directory, cause.cases[0]["id"])
+        except UsageError as error:  # The other causes may still be explained.
+            print(printable(without_secrets(str(error))))
+            status = COULD_NOT_ASK
+        print()
+    print(
+        "".join(f"{printable(str(cause))}\n" for cause in causes_in([read_report(directory)]))
+        or "There is no new cause."
+    )
+    return status
+
+
 def export(run: Run, directory: Path, case_id: str, folder: Path) -> int:
     case = _saved_case(directory, case_id)
     with refusing_os_errors(folder), tempfile.TemporaryDirectory() as staging, _explainer(case, True) as explainer:
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty; name a new folder")
-        explainer.then = Exporter(Path(staging), explainer.explanation).write
+        explainer.exporter = Exporter(Path(staging), explainer.explanation)
         _run_again(run, directory, case, explainer)
         if not Path(staging, "reproduce.py").exists():
             raise UsageError(f"{case['id']} has nothing to export. {explainer.explanation.left}")
@@ -81,13 +101,19 @@ def _saved_case(directory: Path, case_id: str) -> Record:
 @contextlib.contextmanager
 def _explainer(case: Record, tries_switches: bool) -> Iterator[Explainer]:
     """It writes nothing into the report, which keeps its earlier diagnosis until there is a new one."""
-    tensors = f"{EXPLAINED}/{re.sub(r'[^A-Za-z0-9_.+-]', '_', case['id'])}.safetensors"
+    form = "pt" if case["family"] == "kernel" else "safetensors"
+    tensors = f"{EXPLAINED}/{re.sub(r'[^A-Za-z0-9_.+-]', '_', case['id'])}.{form}"
     with tempfile.TemporaryDirectory() as scratch:
         yield Explainer(Explanation(case["id"], tensors=tensors), Path(scratch, tensors), tries_switches=tries_switches)
 
 
 def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) -> None:
-    words = shlex.split(case.get("reproduce") or "")[1:]
+    variables, command = parted(case.get("reproduce") or "")
+    words = command[1:]
+    # A report may come from anywhere, so it cannot make the engine load a file.
+    if paths := [name for name, value in variables.items() if "/" in value and os.environ.get(name) != value]:
+        _say(f"the case ran with {', '.join(paths)}, which it does not get here")
+    variables = {name: value for name, value in variables.items() if name not in paths}
     if words[:1] != ["run"] or "--endpoint" in words:
         raise UsageError(f"{case['id']} was not run on an engine that the suite can start")
     if "--trust-remote-code" in words or any(WITHHELD in word for word in words):
@@ -97,7 +123,11 @@ def _run_again(run: Run, directory: Path, case: Record, explainer: Explainer) ->
         explainer.explanation.left = f"The status of the case is {case['status']}, so it shows no fault of the engine."
     else:
         _say(f"running {case['id']} again")
-        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            contextlib.redirect_stdout(io.StringIO()),
+            mock.patch.dict(os.environ, variables),
+        ):
             status = run([*words, "--report", scratch, "--jobs=1"], [explainer])
         for error in explainer.raised:
             raise UsageError(f"{case['id']} could not be explained: {error}") if isinstance(error, Outcome) else error

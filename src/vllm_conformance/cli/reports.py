@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from vllm_conformance.causes.grouping import causes_in
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.gate.devices import tell_devices_apart
 from vllm_conformance.gate.excusing import accepts, excuse
-from vllm_conformance.gate.losses import losses
+from vllm_conformance.gate.losses import as_causes, losses
 from vllm_conformance.gate.rule import rule
 from vllm_conformance.results.files import RESULTS, supersede_views
 from vllm_conformance.results.known import load_known_failures
@@ -33,7 +34,10 @@ def gate(
     profile: str | None = None,
     output: Path | None = None,
     known_failures: Sequence[Path] = (),
+    only_regressions: bool = False,
 ) -> int:
+    if only_regressions and not baseline:
+        raise UsageError("--only-regressions needs a --baseline to compare to")
     if output is not None and (output / RESULTS).exists():
         raise UsageError(f"{output} holds a run's own report; name another folder for the merged views")
     if output is not None:
@@ -42,11 +46,17 @@ def gate(
     for report in reports if known_failures else ():
         excuse(report, known, _usual_cases, date.today())
     tell_devices_apart(reports, earlier)
-    ruling = rule(reports, earlier, profile, accepts=partial(accepts, reports, known, date.today()))
+    ruling = rule(
+        reports,
+        earlier,
+        profile,
+        accepts=partial(accepts, reports, known, date.today()),
+        only_regressions=only_regressions,
+    )
     _print(terminal_summary(reports, ruling))
     if output is not None:
         write_ruling(output, reports, ruling)
-    return 0 if ruling.no_regression.yes else 1
+    return 0 if ruling.verdict.yes else 1
 
 
 def show(directories: Sequence[Path], style: Style = "terminal") -> int:
@@ -61,7 +71,7 @@ def show(directories: Sequence[Path], style: Style = "terminal") -> int:
         case "html":
             text = html_page(reports, ruling, Path.cwd())
         case "junit":
-            text = junit_xml(reports, ruling.verdict)
+            text = junit_xml(reports, ruling)
         case _:
             raise UsageError(f"unknown format {style!r}; choose from terminal, markdown, html, junit")
     _print(text)
@@ -70,8 +80,7 @@ def show(directories: Sequence[Path], style: Style = "terminal") -> int:
 
 def draft(directories: Sequence[Path], baseline: Sequence[Path] = ()) -> int:
     reports = _read_all(directories)
-    lost = [loss.case for loss in losses(read_reports(baseline), reports)]
-    _print(draft_entries([*(case for report in reports for case in report.cases), *lost]))
+    _print(draft_entries([*causes_in(reports), *as_causes(losses(read_reports(baseline), reports))]))
     return 0
 
 

@@ -37,7 +37,7 @@ class Counts(msgspec.Struct, omit_defaults=True):
         return most
 
 
-class Layer(msgspec.Struct, omit_defaults=True):
+class LayerCode(msgspec.Struct, omit_defaults=True):
     kind: str
     # The method or class that the platform chose for it, where there is a choice.
     chosen: str = ""
@@ -57,7 +57,7 @@ class Layer(msgspec.Struct, omit_defaults=True):
 class Census(msgspec.Struct, omit_defaults=True):
     # By phase: "prefill" and "decode".
     steps: dict[str, Counts] = {}
-    layers: dict[str, Layer] = {}
+    layers: dict[str, LayerCode] = {}
     # The version of each package whose code or kernels served.
     libraries: dict[str, str] = {}
     # Why it could not be taken.

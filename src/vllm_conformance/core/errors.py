@@ -31,6 +31,7 @@ class Outcome(Exception):
     """`facts` are fields of its OutcomeRecord."""
 
     status: ClassVar[Status]
+    kind: ClassVar[str] = ""
 
     def __init__(self, clause: str, *details: str, thrown: tuple[Thrown, ...] = (), frame: str = "", **facts: Any):
         self.details = tuple(filter(None, details))
@@ -39,7 +40,9 @@ class Outcome(Exception):
         self._facts = facts
         trigger = facts.get("trigger")
         message = "\n".join([*([] if trigger is None else [headline(trigger)]), clause, *self.details])
-        self.record = OutcomeRecord(self.status, message, clause, **facts)
+        raised = {"origins": tuple(str(each.origin) for each in thrown), "frame": frame}
+        facts = facts | raised | {"on_purpose": any(each.on_purpose for each in thrown[-1:])}
+        self.record = OutcomeRecord(self.status, message, clause, kind=self.kind, **facts)
         super().__init__(message)
 
     def amended(self: Same, *details: str, **facts: Any) -> Same:
@@ -61,13 +64,25 @@ class Nonconformance(Outcome):
 class Ignored(Nonconformance):
     """The engine accepted an option, and does not have it."""
 
+    kind = "ignored"
+
 
 class Malformed(Nonconformance):
     """The answer has no values that could be compared."""
 
+    kind = "malformed"
+
 
 class Recompiled(Nonconformance):
     """Something compiled, which only a new engine would do again."""
+
+    kind = "compiled"
+
+
+class OtherMode(Nonconformance):
+    """The requests were not served in the mode that was asked for."""
+
+    kind = "other-mode"
 
 
 class SuiteError(Outcome):

@@ -45,6 +45,10 @@ class Stack:
     rehearsal: str = ""
     # The versions of the packages that registered operators as vLLM was imported.
     libraries: dict[str, str] = field(default_factory=dict)
+    # The packages of the plugins that are not vLLM's own.
+    plugin_packages: tuple[str, ...] = ()
+    # The caller's variables that the stack may read. A value that might be a secret is None.
+    switches: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -264,6 +268,15 @@ class Sampled:
     what: str
     errors: Floats
     noise: Floats
-    # The class and the function that ran, and what was wrong beyond the values.
+    # The layer's class, the function or class that did its work, and what was wrong beyond the values.
+    layer: str
     operator: str
     fault: str = ""
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Where to save the first call of an operator that crashes, or that errs by more than so many times the noise."""
+
+    file: str
+    times_noise: float

@@ -36,6 +36,13 @@ class OutcomeRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     trigger: tuple[str, ...] | None = None
     # Of an unsupported case: the kind of its reason.
     why: str = ""
+    # Of a failure: "compiled", "other-mode", "ignored" or "malformed", if it is not simply a wrong answer.
+    kind: str = ""
+    # Of a crash: the innermost frame outside vLLM's plumbing, and the line that raised each exception.
+    frame: str = ""
+    origins: tuple[str, ...] = ()
+    # A statement raised one of them, and not an operation that went wrong.
+    on_purpose: bool = False
 
     @classmethod
     def of(cls, case: Mapping[str, Any]) -> OutcomeRecord:

@@ -10,14 +10,19 @@ from pathlib import Path
 import pytest
 
 from vllm_conformance.core.errors import EngineFailure, Nonconformance, Outcome, UsageError
+from vllm_conformance.diagnosis.export import Exporter
 from vllm_conformance.diagnosis.modules import look_inside
 from vllm_conformance.diagnosis.switches import Switchboard
 from vllm_conformance.diagnosis.traffic import Shrinker
-from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
+from vllm_conformance.diagnosis.trials import Bench
+from vllm_conformance.engine.http.calls import Exchange
+from vllm_conformance.pool.history import History
 from vllm_conformance.pool.pool import EnginePool
-from vllm_conformance.results.explanation import Explanation
+from vllm_conformance.results.explanation import Culprit, Explanation
 from vllm_conformance.session.context import CONTEXT, case_of
+from vllm_conformance.specs.spec import EngineSpec
 
+MOST_CALLS = 8
 NOT_IN_THE_OUTPUT = "Every request was served right. The case objects to no number, so its message is the diagnosis."
 
 
@@ -27,8 +32,7 @@ class Explainer:
 
     explanation: Explanation
     tensors: Path
-    # It is called with the smallest attempt that fails, on an engine that is as the case had it.
-    then: Callable[[Bench, Attempt, Failed], None] | None = None
+    exporter: Exporter | None = None
     tries_switches: bool = True
     raised: list[Exception] = field(default_factory=list)
 
@@ -45,7 +49,8 @@ class Explainer:
 
         if (case := case_of(pyfuncitem)) and str(case.id) != self.explanation.case and case.sharers:
             return (yield)  # It only shares the boot.
-        pool.history = []
+        self.tensors.parent.mkdir(parents=True, exist_ok=True)
+        pool.history = History(self.tensors)
         try:
             result = yield
         except (Nonconformance, EngineFailure) as failure:
@@ -62,10 +67,19 @@ class Explainer:
         return result
 
     def _take_apart(self, pool: EnginePool, failure: Outcome, say: Callable[[str], None]) -> None:
-        history, pool.history, bench, explanation = pool.history or [], None, Bench(pool), self.explanation
+        assert pool.history
+        whole, pool.history, bench, explanation = pool.history, None, Bench(pool), self.explanation
+        if whole.called and self.tensors.exists():
+            self._of_operator(bench, whole.called, failure)
+            return
+        history = whole.sent
         found = bench.first_attempt(history, failure.status)
         if history and not found:
             found = bench.lone_attempt(history[-1], failure.record.clause)
+        # What the offline engine gets wrong too is easier to look into there.
+        if whole.server and whole.exchanges and not (found and bench.failure(found[0])):
+            self._of_server(bench, whole.server, whole.exchanges, failure)
+            return
         if not found:
             if not history and failure.status == "blocked":
                 raise UsageError(f"the case cannot be run here: {failure}")
@@ -93,5 +107,20 @@ class Explainer:
             say("trying switches")
             board.try_the_rest(first.mode.name)
         explanation.switches = board.tried
-        if self.then:
-            self.then(bench, attempt, failed)
+        if self.exporter:
+            self.exporter.write_traffic(bench, attempt, failed)
+
+    def _of_operator(self, bench: Bench, spec: EngineSpec, failure: Outcome) -> None:
+        explanation, record = self.explanation, failure.record
+        explanation.frame, explanation.is_call = failure.frame, True
+        if record.culprits:
+            explanation.culprit = Culprit(record.culprits[0], record.culprits[0], record.place)
+        if self.exporter:
+            self.exporter.write_call(bench, spec)
+
+    def _of_server(self, bench: Bench, spec: EngineSpec, batches: list[list[Exchange]], failure: Outcome) -> None:
+        self.explanation.frame = failure.frame
+        self.explanation.traffic = [str(exchange.call) for exchange in batches[-1][:MOST_CALLS]]
+        self.explanation.left = "The fault shows in the server only, so what is left is its front end."
+        if self.exporter:
+            self.exporter.write_exchanges(bench, spec, batches)

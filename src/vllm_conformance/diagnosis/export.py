@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,24 @@ from typing import Any
 import numpy as np
 
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.paths import PACKAGE
+from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.secrets import WITHHELD, shown, without_secrets
-from vllm_conformance.core.traffic import Completion, Request, Run
+from vllm_conformance.core.traffic import Request
+from vllm_conformance.diagnosis.expected import expected_of
 from vllm_conformance.diagnosis.trials import Attempt, Bench, Failed
-from vllm_conformance.engine.protocol import Generate
-from vllm_conformance.oracle import assertions
-from vllm_conformance.oracle.audit import Audited, rms
+from vllm_conformance.engine.http.calls import Exchange
+from vllm_conformance.engine.http.command import server_words
+from vllm_conformance.engine.http.routes import ROUTES
+from vllm_conformance.engine.protocol import Generate, Pool
+from vllm_conformance.handles.handle import Handle
+from vllm_conformance.models import audio
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.oracle.logprobs_modes import RAW
-from vllm_conformance.oracle.reference import Reference
-from vllm_conformance.oracle.shape import malformation
 from vllm_conformance.results.explanation import Explanation
+from vllm_conformance.specs.spec import EngineSpec
 
-SCRIPT = Path(__file__).with_name("reproduce.py.in")
+SCRIPTS = Path(__file__).with_name("scripts")
 HERE = "{folder}"
 _LIBRARY = re.compile(r"(?<![\w.])/[^\s'\"]*/(?:site|dist)-packages/")
 _PATH = re.compile(r"(?<![\w.:/}])(?:/[\w.@+-]+)+/(?=[\w.-])")
@@ -39,37 +45,61 @@ class Exporter:
     folder: Path
     explanation: Explanation
 
-    def write(self, bench: Bench, attempt: Attempt, failed: Failed) -> None:
-        spec, engine = attempt.spec, bench.engine(attempt)
-        checkpoint, stack = engine.checkpoint, bench.pool.stack()
-        if not checkpoint.task.startswith("generation"):
-            raise UsageError(f"only generation can be exported, and the model's task is {checkpoint.task}")
+    def write_traffic(self, bench: Bench, attempt: Attempt, failed: Failed) -> None:
+        engine = bench.engine(attempt)
         if engine.reference.logprobs_mode != RAW:
             raise UsageError("only raw logprobs can be exported; run the case without logprobs_mode")
-        arguments = shown("", engine.arguments) | {"model": self._model(spec.model.selector, checkpoint.path, spec)}
+        batches = [self._batch(batch, engine.checkpoint) for batch in attempt.batches]
+        meaning = "`expected.json` holds what Transformers gives in float32."
+        self._write(engine, "engine", {"batches": batches}, meaning)
+        (self.folder / "expected.json").write_text(json.dumps(expected_of(engine.reference, failed.run)))
+
+    def write_call(self, bench: Bench, spec: EngineSpec) -> None:
+        meaning = (
+            f"`{self.explanation.tensors}` holds how the layer is built, its inputs, "
+            "and its expected and actual output. `torch.load` reads it."
+        )
+        self._write(Handle(bench.pool, spec), "operator", {"call": self.explanation.tensors}, meaning)
+        for name in ("layers.py", "attention_feed.py"):
+            shutil.copyfile(PACKAGE / "internals" / name, self.folder / name)
+
+    def write_exchanges(self, bench: Bench, spec: EngineSpec, batches: Sequence[Sequence[Exchange]]) -> None:
+        engine = Handle(bench.pool, spec)
+        arguments = self._arguments(engine) | self._portable(shown("", spec.server_arguments), "arguments")
         case = {
-            "environment": {
-                name: value
-                for name, value in shown("", {**spec.backend.env, **spec.switches(checkpoint)}).items()
-                if "{" not in value and not name.startswith("VC_")
-            },
-            "arguments": self._portable(arguments, "arguments"),
-            "batches": [self._batch(batch) for batch in attempt.batches if isinstance(batch, Generate)],
+            "command": server_words(bench.pool.stack().server_command, arguments),
+            "batches": [[_exchange(each) for each in batch] for batch in batches],
+            "is_timed": "/latency." in self.explanation.case,
         }
-        expected = _expected(engine.reference, failed.run) if isinstance(failed.run, Run) else {"completions": []}
-        (self.folder / "case.json").write_text(json.dumps(case))
-        (self.folder / "expected.json").write_text(json.dumps(expected))
-        shutil.copyfile(SCRIPT, self.folder / "reproduce.py")
-        versions = "\n".join(f"- {name} {version}" for name, version in stack.build.items() if version)
+        meaning = "`case.json` holds each call with the answer that it got. The fault shows while those answers repeat."
+        self._write(engine, "server", case, meaning)
+
+    def _write(self, engine: Handle, script: str, case: dict[str, Any], meaning: str) -> None:
+        spec, stack = engine.spec, engine.engines.stack()
+        own = shown("", {**spec.declared_variables, **spec.switches(engine.checkpoint)})
+        environment = {name: value for name, value in own.items() if "{" not in value and not name.startswith("VC_")}
+        environment |= {name: value for name, value in stack.switches.items() if value is not None}
+        withheld = ", ".join(name for name, value in stack.switches.items() if value is None)
+        arguments = self._arguments(engine)
+        (self.folder / "case.json").write_text(json.dumps({"environment": environment, "arguments": arguments, **case}))
+        parts = (SCRIPTS / f"{name}.py.in" for name in ("start", script, "main"))
+        (self.folder / "reproduce.py").write_text("\n\n".join(part.read_text() for part in parts))
+        versions = "\n".join(f"- {name} {each}" for name, each in (stack.build | stack.libraries).items() if each)
         text = [
             f"# {self.explanation.case}",
-            "Run `python reproduce.py`. It needs vLLM alone, and exits with 1 while the fault shows, else with 0. "
-            "`expected.json` holds what Transformers gives in float32.",
+            "Run `python reproduce.py`. It needs vLLM alone, and exits with 1 while the fault shows, else with 0.",
+            meaning,
+            *([f"The run also had {withheld}, which may be secret. Set them first."] if withheld else []),
             f"## Versions\n\n- device {stack.device}\n{versions}",
-            f"## Engine arguments\n\n````json\n{json.dumps(case['arguments'], indent=1)}\n````",
+            f"## Engine arguments\n\n````json\n{json.dumps(arguments, indent=1)}\n````",
+            f"## Variables\n\n````json\n{json.dumps(environment, indent=1)}\n````",
             "## Diagnosis\n\n````\n" + "\n".join(self.explanation.lines()) + "\n````\n",
         ]
         (self.folder / "README.md").write_text(without_paths("\n\n".join(text)), encoding="utf-8")
+
+    def _arguments(self, engine: Handle) -> dict[str, Any]:
+        model = self._model(engine.model.selector, engine.checkpoint.path, engine.spec)
+        return dict(self._portable(shown("", engine.arguments) | {"model": model}, "arguments"))
 
     def _model(self, selector: str, path: str, spec: Any) -> str:
         """A real checkpoint is not copied. Its reader puts it, or a link to it, into the folder."""
@@ -87,15 +117,24 @@ class Exporter:
             shutil.copytree(value, target, dirs_exist_ok=True)
         return f"{HERE}/{name}"
 
-    def _batch(self, batch: Generate) -> dict[str, Any]:
+    def _batch(self, batch: Generate | Pool, checkpoint: Checkpoint) -> dict[str, Any]:
+        if isinstance(batch, Pool):
+            vectors = [
+                _prompt(each) | {"activated": each.activated, "second_segment": each.second_segment}
+                for each in batch.requests
+            ]
+            task = {"tokens": "token_embed", "classify": "classify"}.get(checkpoint.pooling, "embed")
+            return {"task": task, "keep_prefixes": batch.keep_prefixes, "requests": vectors}
         requests = [self._request(request) for request in batch.requests]
+        for request in requests if "encoder-decoder" in checkpoint.traits else ():
+            request["audio"] = [audio.clip(request["prompt"]).tolist(), audio.SAMPLING_RATE]
         return {"seed": batch.draw, "keep_prefixes": batch.keep_prefixes, "resets": batch.resets, "requests": requests}
 
     def _request(self, request: Request) -> dict[str, Any]:
         # The script turns tokens into text with the engine's own tokenizer.
         settings = request.sampling_parameters(lambda tokens: list(tokens))  # type: ignore[arg-type, return-value]
         given: dict[str, Any] = {
-            "prompt": request.prompt,
+            **_prompt(request),
             "arrives": request.arrives,
             "abort_after": request.abort_after,
             "settings": settings,
@@ -108,8 +147,6 @@ class Exporter:
                 "lora_path": path,
                 "load_inplace": adapter.reload,
             }
-        if request.images:
-            given |= {"prompt": request.images.marked_prompt, "images": [png.hex() for png in request.images.pngs]}
         if request.embeddings:
             given["embeddings"] = (
                 np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1).tolist()
@@ -117,48 +154,20 @@ class Exporter:
         return given
 
 
-def _expected(reference: Reference, run: Run) -> dict[str, Any]:
-    checkpoint = reference.checkpoint
-    faults = [malformation(done, checkpoint.vocabulary, checkpoint.eos) for done in run.completions]
-    if any(faults):
-        return {
-            "completions": [
-                {"malformed": _shape(done)} if fault else {}
-                for done, fault in zip(run.completions, faults, strict=True)
-            ]
-        }
-    audit, limits = reference.audit(run), {}
-    for phase in assertions.PHASES:
-        if rows := assertions.errors_in(audit, phase):
-            noise = np.concatenate([errors.noise for _, errors in rows])
-            limits[phase] = {
-                "position": assertions.POSITION_LIMIT * float(noise.max()),
-                "request": assertions.REQUEST_LIMIT * max(float(rms(errors.noise)) for _, errors in rows),
-                "average": assertions.AVERAGE_LIMIT * float(rms(noise)),
-                "positions_for_average": assertions.AVERAGE_POSITIONS,
-            }
-    return {"limits": limits, "completions": [_of_completion(reference, entry) for entry in audit]}
+def _prompt(request: Request | PoolingRequest) -> dict[str, Any]:
+    if not request.images:
+        return {"prompt": request.prompt}
+    return {"prompt": request.images.marked_prompt, "images": [png.hex() for png in request.images.pngs]}
 
 
-def _shape(done: Completion) -> list[Any]:
-    """As the script spells it."""
-    listed = [int((part.ids >= 0).sum()) if part else 0 for part in (done.prompt_logprobs, done.logprobs)]
-    return [len(done.tokens), done.finish_reason, *listed]
-
-
-def _of_completion(reference: Reference, entry: Audited) -> dict[str, Any]:
-    done = entry.completion
-    found: dict[str, Any] = {"tokens": done.tokens, "ruled_out": [choice.position for choice in entry.wrong_choices]}
-    # Under a constraint, vLLM takes its logprobs after the mask.
-    values = {} if done.request.structured_outputs else reference.expected_logprobs(done)
-    for phase, reported, errors in (
-        ("prompt", done.prompt_logprobs, entry.prompt),
-        ("decode", done.logprobs, entry.decode),
-    ):
-        if reported and errors and phase in values:
-            rows = zip(reported.ids.tolist(), values[phase].tolist(), strict=True)
-            found[phase] = [
-                {token: round(value, 7) for token, value in zip(*row, strict=True) if token >= 0} for row in rows
-            ]
-            found[f"{phase}_leeway"] = [] if errors.leeway is None else errors.leeway.tolist()
-    return found
+def _exchange(exchange: Exchange) -> dict[str, Any]:
+    call, reply = exchange.call, exchange.reply
+    repeats = (not call.request.temperature or call.request.seed is not None) and call.request.abort_after is None
+    return {
+        "path": ROUTES[call.route].path,
+        # The script asks the server for its model's name.
+        "body": re.sub(r'^\{"model": "[^"]*"', '{"model": "MODEL"', exchange.body.decode("latin-1")),
+        "status": reply and reply.status,
+        "answer": (reply.events or [reply.body]) if reply and reply.status == 200 and repeats else None,
+        "seconds": reply.seconds if reply else 0,
+    }

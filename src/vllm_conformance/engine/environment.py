@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import socket
@@ -17,6 +18,8 @@ FORCED = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# The names of the caller's own variables, as a child also gets the suite's and sets others.
+CALLERS = "VC_CALLERS"
 # Tiny models gain nothing from more threads, and lose much on a large host.
 MOST_THREADS = 4
 RELEVANT = re.compile(
@@ -47,7 +50,7 @@ def base_environment(workers: int) -> dict[str, str]:
     own = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     # N-gram drafting gives torch as many threads as numba has, which by default is one for each core.
     own["NUMBA_NUM_THREADS"] = callers.get("OMP_NUM_THREADS", "").partition(",")[0] or str(threads)
-    return own | callers | FORCED
+    return own | callers | FORCED | {CALLERS: json.dumps(sorted(switches_in(callers)))}
 
 
 def filled_in(declared: Mapping[str, str], model: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ from vllm_conformance.core.facts import (
     Compiled,
     EngineFacts,
     GivenArguments,
+    Keep,
     Rank,
     Sampled,
     ServedLayer,
@@ -146,6 +147,7 @@ class EndCapture(RankQuestion[str]):
 class TryOperator(RankQuestion[list[Sampled]]):
     name: str
     seed: int
+    keep: Keep | None = None
 
 
 class FeedAttention(RankQuestion[None]):
@@ -154,7 +156,7 @@ class FeedAttention(RankQuestion[None]):
 
 
 class JudgeAttention(RankQuestion[list[Sampled]]):
-    pass
+    keep: Keep | None = None
 
 
 class Attach(RankQuestion[Rank]):

@@ -10,15 +10,16 @@ from vllm_conformance.gate.proof import by_family, cases_by_backend, served
 from vllm_conformance.gate.verdict import caveats
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record, standing
-from vllm_conformance.results.ruling import Answer
 from vllm_conformance.results.text import counted, some_of
 
 
-def conformance(reports: Sequence[Report], refused: bool, scope: str, narrowed: Sequence[str]) -> Answer:
+def conformance(reports: Sequence[Report], refused: bool, scope: str, narrowed: Sequence[str]) -> str:
     """`scope` says what the reports were held to, and `narrowed` how they fall short of a whole profile."""
     backends = cases_by_backend(reports)
     standings = Counter(standing(case) for cases in backends.values() for case in cases)
     facts = [f"{standings['pass']:,} of {counted(standings.total(), 'case')} passed, {scope}"]
+    if standings["upstream"]:
+        facts.append(f"{standings['upstream']:,} met known faults of vLLM")
     if standings["unsupported"]:
         names = [name for cases in backends.values() for name in _unsupported_names(cases)]
         facts.append(f"{standings['unsupported']:,} unsupported, so not proved: {some_of(list(dict.fromkeys(names)))}")
@@ -34,7 +35,7 @@ def conformance(reports: Sequence[Report], refused: bool, scope: str, narrowed: 
         reasons = [f"{name} has {why}" if why else f"{name} conforms" for name, why in objections.items()]
     elif any(report.problems for report in reports):
         reasons = ["the run reported problems"]
-    return Answer(not reasons, f"Conformant: {'no' if reasons else 'yes'}", "; ".join([*reasons, *facts]))
+    return f"Conformant: {'no' if reasons else 'yes'} ({'; '.join([*reasons, *facts])})"
 
 
 def _objections(cases: Sequence[Record]) -> Iterator[str]:

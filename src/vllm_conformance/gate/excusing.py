@@ -20,7 +20,7 @@ def excuse(report: Report, known: KnownFailures, usual_cases: Callable[[str], Se
         here = known if environment.get("cpu_flags") is None else known.on_cpu(environment["cpu_flags"])
         cases = [case for case in report.cases if backend_of(case["id"]) == backend]
         for case in cases:
-            if standing(case) == "known" or case.get("flaky"):
+            if standing(case) in ("known", "upstream") or case.get("flaky"):
                 continue
             judged = here.judge(case["id"], OutcomeRecord.of(case), version, device, today)
             if judged.known or judged.problem:

@@ -10,6 +10,7 @@ from vllm_conformance.core.census import Census, grown, lost
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import Record
+from vllm_conformance.results.ruling import Cause, Owner
 from vllm_conformance.results.text import counted, some_of
 
 
@@ -50,15 +51,19 @@ def losses(baseline: Sequence[Report], reports: Sequence[Report]) -> list[Loss]:
     ]
 
 
-def described_losses(found: Sequence[Loss]) -> list[str]:
-    alike: defaultdict[str, list[Loss]] = defaultdict(list)
+def as_causes(found: Sequence[Loss]) -> list[Cause]:
+    alike: defaultdict[str, dict[str, Loss]] = defaultdict(dict)
     for loss in found:
-        alike[loss.clause].append(loss)
+        alike[loss.clause].setdefault(loss.id, loss)
+    owner = Owner("not known", "")
+    return [Cause(clause, owner, [loss.case for loss in own.values()]) for clause, own in alike.items()]
+
+
+def described_losses(found: Sequence[Loss]) -> list[str]:
     lines = []
-    for clause, (first, *_) in alike.items():
-        others = len({loss.cell for loss in alike[clause]}) - 1
-        more = f" The same holds in {counted(others, 'more cell')}." if others else ""
-        lines.append(f"{first.id}: {clause} {first.detail}".strip() + more)
+    for first, *others in (cause.cases for cause in as_causes(found)):
+        more = f" The same holds in {counted(len(others), 'more cell')}." if others else ""
+        lines.append(f"{first['id']}: {' '.join(first['message'].splitlines())}{more}")
     return lines
 
 
@@ -68,12 +73,13 @@ def _of_engine(cell: str, old: Census, new: Census) -> Iterator[Loss]:
         return
     for name in lost(old.libraries, new.libraries):
         yield Loss(cell, "library", f"Nothing of {name} serves any more.", (name,), f"It was {old.libraries[name]}.")
-    fallen: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+    fallen: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name, before in old.layers.items():
         if (after := new.layers.get(name)) and lost(before.libraries, after.libraries):
-            fallen[after.kind, before.implementation, after.implementation].append(name)
-    for (kind, was, now), names in fallen.items():
-        yield Loss(cell, "layer", f"{kind} fell from {was} to {now}.", (kind,), f"See {some_of(names, 2)}.")
+            fallen[before.implementation, after.implementation][name] = after.kind
+    for (was, now), kinds in fallen.items():
+        which = f"See {some_of([f'{name} ({kind})' for name, kind in kinds.items()], 2)}."
+        yield Loss(cell, "layer", f"A layer fell from {was} to {now}.", tuple(sorted({*kinds.values()})), which)
     for phase in sorted(old.steps.keys() & new.steps.keys()):
         for kind in ("graph-breaks", "host-waits"):
             few, many = (getattr(each.steps[phase], kind.replace("-", "_")) for each in (old, new))

@@ -73,12 +73,12 @@ def undeclared(reports: Sequence[Report]) -> list[str]:
 
 
 def not_proved(reports: Sequence[Report]) -> list[str]:
-    """The other unsupported cases by their reason, the pairs that never met, and the families that have no case."""
+    """The other unsupported cases by their reason, and the families that have no case."""
     lines = _unsupported(reports, refused=False)
     for backend, cases in cases_by_backend(reports).items():
         if absent := [family for family in FAMILIES if family not in by_family(cases)]:
             lines.append(f"{backend}: there is no case of {', '.join(absent)}")
-    return [*lines, *never_together(reports)]
+    return lines
 
 
 def never_together(reports: Sequence[Report]) -> list[str]:

@@ -1,10 +1,11 @@
-"""The two verdicts on a set of reports, and the reasons behind them."""
+"""The one rule by which `run` and `gate` judge a set of reports."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from vllm_conformance.core.cases import CaseId
+from vllm_conformance.causes.grouping import causes_in
 from vllm_conformance.gate import served
 from vllm_conformance.gate.baseline import Comparison, builds, compare, described
 from vllm_conformance.gate.conformance import conformance
@@ -13,22 +14,17 @@ from vllm_conformance.gate.coverage import (
     refusals,
     shortfalls,
 )
+from vllm_conformance.gate.headline import headline
 from vllm_conformance.gate.losses import Loss, described_losses, losses
-from vllm_conformance.gate.proof import UNDECLARED, not_proved, undeclared
-from vllm_conformance.gate.verdict import (
-    FIXED_UPSTREAM,
-    by_cause,
-    caveats,
-    fixed_upstream,
-    omissions,
-    surprises,
-)
+from vllm_conformance.gate.proof import UNDECLARED, missing_proof, never_together, not_proved, undeclared
+from vllm_conformance.gate.tolerating import tolerate
+from vllm_conformance.gate.verdict import FIXED_UPSTREAM, caveats, fixed_upstream, known_causes, omissions, problems
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import to_json
-from vllm_conformance.results.ruling import Answer, Ruling, Section
+from vllm_conformance.results.ruling import Ruling, Section
 from vllm_conformance.results.text import counted, some_of
 
-_MOST_CAUSES = 100
+_MOST_LISTED = 200
 
 
 def rule(
@@ -38,6 +34,7 @@ def rule(
     *,
     some_shards: bool = False,
     accepts: Callable[[Loss], bool] = lambda loss: False,
+    only_regressions: bool = False,
 ) -> Ruling:
     """`some_shards` is for looking at part of a run: the absence of the rest is then no failure."""
     refused = refusals(reports)
@@ -55,51 +52,56 @@ def rule(
         shards = sorted(report.shard for report in reports if report.shard)
         scope = f"of shard {', '.join(f'{number}/{total}' for number, total in shards)} only, {scope}"
 
-    unexpected = surprises(reports)
-    comparison = compare(baseline, reports) if baseline else None
-    lost = losses(baseline, reports)
+    conformant = conformance(reports, bool(refused), scope, narrowed)
+    # What the baseline could not prove either, and what was wrong with its known failures too.
+    old = {*missing_proof(baseline), *problems(baseline)} if only_regressions else set()
+    if only_regressions:
+        tolerate(baseline, reports)
+    comparison, lost = compare(baseline, reports) if baseline else None, losses(baseline, reports)
     sections = [
         Section("Refused", refused, fails=True),
-        Section("Unexpected", unexpected, fails=True),
+        Section("Problems", problems(reports), fails=True),
         *(_against_baseline(baseline, reports, comparison) if comparison else ()),
         Section("Lost", described_losses([loss for loss in lost if not accepts(loss)]), fails=True),
         Section("Lost, and accepted", described_losses([loss for loss in lost if accepts(loss)]), fails=False),
-        Section("Failures by cause", _causes(reports), fails=False),
+        Section("Known failures", known_causes(reports, "known"), fails=False),
+        Section("Known faults of vLLM", known_causes(reports, "upstream"), fails=False),
         Section(FIXED_UPSTREAM, fixed_upstream(reports), fails=False),
         Section(UNDECLARED, undeclared(reports), fails=False),
-        Section("Not proved", [*omissions(reports), *not_proved(reports)], fails=False),
+        Section("Left out", [*omissions(reports), *never_together(reports)], fails=False),
+        Section("Not proved", not_proved(reports), fails=False, is_detail=True),
         Section("What served", [*served.implementations(reports), *served.libraries(reports)], fails=False),
-        Section("What the suite set", [*served.settings(reports)], fails=False),
-        Section(
-            "Notes",
-            [
-                *_dates(reports),
-                *_differing_releases(reports),
-                *_argument_notes(reports),
-                *_of_format_1([*reports, *baseline]),
-            ],
-            fails=False,
-        ),
+        Section("What the suite set", [*served.settings(reports)], fails=False, is_detail=True),
+        Section("Notes", _notes(reports, baseline, comparison), fails=False, is_detail=True),
+        Section("Conformance", [conformant], fails=False, is_detail=True),
     ]
-    sections = [section for section in sections if section.lines]
-    compared = "no baseline given"
-    if comparison:
-        total = counted(sum(len(report.cases) for report in reports), "case")
-        compared = f"{comparison.compared:,} of {total} compared with the baseline of {described(baseline)}"
-    return Ruling(
-        sections,
-        _no_regression(sections, compared, bool(baseline), reports),
-        conformance(reports, bool(refused), scope, narrowed),
-    )
+    sections = [_shortened(section, old) for section in sections if {*section.lines} - old]
+    sections.sort(key=lambda section: not section.fails)
+    causes = causes_in(reports)
+    limits = [*caveats(reports), *narrowed] or ([scope] if absent_shards else [])
+    verdict = headline(reports, causes, sections, limits, profile or profiles, bool(baseline), only_regressions)
+    return Ruling(verdict, causes, sections)
 
 
-def _no_regression(sections: Sequence[Section], compared: str, has_baseline: bool, reports: Sequence[Report]) -> Answer:
-    scope = "".join(f"; this {caveat}" for caveat in caveats(reports))
-    if failed := [section.title for section in sections if section.fails]:
-        against = f"; {compared}" if has_baseline else ""
-        return Answer(False, "No regression: does not hold", f"see {', '.join(failed)}{against}{scope}")
-    lost = "nothing lost in " if has_baseline else ""
-    return Answer(True, "No regression: holds", f"nothing unexpected, {lost}{compared}{scope}")
+def _shortened(section: Section, without: set[str]) -> Section:
+    lines = [line for line in section.lines if line not in without]
+    more = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
+    return replace(section, lines=lines[:_MOST_LISTED] + more)
+
+
+def _notes(reports: Sequence[Report], baseline: Sequence[Report], comparison: Comparison | None) -> list[str]:
+    total = counted(sum(len(report.cases) for report in reports), "case")
+    return [
+        *(
+            [f"{comparison.compared:,} of {total} compared with the baseline of {described(baseline)}"]
+            if comparison
+            else []
+        ),
+        *_dates(reports),
+        *_differing_releases(reports),
+        *_argument_notes(reports),
+        *_of_format_1([*reports, *baseline]),
+    ]
 
 
 def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report], comparison: Comparison) -> list[Section]:
@@ -119,18 +121,6 @@ def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report], com
         Section("Fixes", comparison.fixes, fails=False),
         Section("Build changes", comparison.build_changes, fails=False),
     ]
-
-
-def _causes(reports: Sequence[Report]) -> list[str]:
-    groups = by_cause(case for report in reports for case in report.cases)
-    lines = []
-    for cause, cases in groups.items():
-        ids = [CaseId.parse(case["id"]) for case in cases]
-        requirements, models = (
-            some_of(list(dict.fromkeys(getattr(each, part) for each in ids)), 3) for part in ("requirement", "model")
-        )
-        lines.append(f"{counted(len(cases), 'case')} of {requirements} on {models}: {cause}")
-    return lines[:_MOST_CAUSES] + ([f"and {len(lines) - _MOST_CAUSES:,} more"] if len(lines) > _MOST_CAUSES else [])
 
 
 def _dates(reports: Sequence[Report]) -> list[str]:

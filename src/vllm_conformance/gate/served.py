@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from vllm_conformance.core.census import Layer
+from vllm_conformance.core.census import LayerCode
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.text import some_of
 
@@ -23,7 +23,7 @@ def implementations(reports: Sequence[Report]) -> list[str]:
 
 def libraries(reports: Sequence[Report]) -> Iterator[str]:
     versions: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    layers: defaultdict[str, list[Layer]] = defaultdict(list)
+    layers: defaultdict[str, list[LayerCode]] = defaultdict(list)
     failed = []
     for report in reports:
         for environment in (each for each in report.environments if each.get("backend")):

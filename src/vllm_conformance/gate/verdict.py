@@ -1,33 +1,19 @@
-"""Whether one run, or one shard of a run, holds."""
+"""What is wrong with a run as a whole, and what it leaves out."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from vllm_conformance.core.cases import CaseId
 from vllm_conformance.core.outcome_record import headline_of
-from vllm_conformance.gate.proof import missing_proof
 from vllm_conformance.results.identity import disagreements
 from vllm_conformance.results.reader import Report
-from vllm_conformance.results.records import Record, standing
-from vllm_conformance.results.ruling import Verdict
-from vllm_conformance.results.text import counted, printable, some_of
+from vllm_conformance.results.records import Record, Standing, standing
+from vllm_conformance.results.text import counted, some_of
 
-_MOST_CASES_LISTED = 200
 ENDPOINT_ONLY = "covers an endpoint only"
 FIXED_UPSTREAM = "Fixed upstream, or not met on this stack"
-
-
-def judge_run(report: Report) -> Verdict:
-    lines = [*flaws(report), *surprises([report])]
-    return Verdict(not lines, [printable(line) for line in lines])
-
-
-def flaws(report: Report) -> list[str]:
-    """What is wrong with one run as a whole."""
-    is_part = bool(report.shard and report.shard[1] > 1)
-    return [*defects(report), *build_mismatches([report]), *missing_proof([report], is_part)]
 
 
 def caveats(reports: Sequence[Report]) -> list[str]:
@@ -121,14 +107,11 @@ def stale_entries(reports: Sequence[Report]) -> list[str]:
     ]
 
 
-def by_cause(cases: Iterable[Record]) -> dict[str, list[Record]]:
-    """A known failure's cause is its entry's. Others are taken to have one if they are worded alike, in one place."""
-    groups: defaultdict[str, list[Record]] = defaultdict(list)
-    for case in (case for case in cases if standing(case) in ("known", "unexpected")):
-        place = case.get("place")
-        words = case.get("problem") or f"{case['status']}: {headline_of(case)}{f' ({place})' if place else ''}"
-        groups[f"known: {case.get('reason') or words}" if standing(case) == "known" else words].append(case)
-    return dict(sorted(groups.items(), key=lambda group: (group[0].startswith("known: "), -len(group[1]))))
+def known_causes(reports: Sequence[Report], how: Standing) -> list[str]:
+    ids: defaultdict[str, list[str]] = defaultdict(list)
+    for case in (case for report in reports for case in report.cases if standing(case) == how):
+        ids[case.get("reason") or headline_of(case)].append(case["id"])
+    return [f"{counted(len(own), 'case')}: {reason}: {some_of(own, 2)}" for reason, own in ids.items()]
 
 
 def fixed_upstream(reports: Sequence[Report]) -> list[str]:
@@ -139,17 +122,9 @@ def fixed_upstream(reports: Sequence[Report]) -> list[str]:
     return [f"{reason}: {some_of(passed)} passed" for reason, passed in ids.items()]
 
 
-def surprises(reports: Sequence[Report]) -> list[str]:
-    """Unexpected cases, then the problems of the run itself, which every shard repeats."""
-    cases = [case for report in reports for case in report.cases if standing(case) == "unexpected"]
-    lines = [describe(case) for case in cases[:_MOST_CASES_LISTED]]
-    if len(cases) > len(lines):
-        lines.append(f"and {counted(len(cases) - len(lines), 'more unexpected case')}")
-    return (
-        lines
-        + list(dict.fromkeys(problem for report in reports for problem in report.problems))
-        + stale_entries(reports)
-    )
+def problems(reports: Sequence[Report]) -> list[str]:
+    """Those of the run itself, which every shard repeats."""
+    return [*dict.fromkeys(problem for report in reports for problem in report.problems), *stale_entries(reports)]
 
 
 def describe(case: Record) -> str:

@@ -45,6 +45,11 @@ class Engine:
         return self.handle.reference
 
     @property
+    def length(self) -> int:
+        """The longest sequence to send."""
+        return self.handle.length
+
+    @property
     def traits(self) -> frozenset[str]:
         """The model's, with those that only the booted engine shows."""
         return self.handle.served_traits

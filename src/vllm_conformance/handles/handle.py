@@ -281,8 +281,8 @@ class Handle:
     def _remember(
         self, workload: protocol.Generate | protocol.Pool | None, outcome: Run | PoolingRun | EngineFailure
     ) -> None:
-        if self.engines.history is not None:
-            self.engines.history.append(Sent(self.spec, self._overrides, self.engines.boots, workload, outcome))
+        if self.engines.history:
+            self.engines.history.sent.append(Sent(self.spec, self._overrides, self.engines.boots, workload, outcome))
 
     def _setup_arguments(self) -> Mapping[str, Any]:
         return {**self.spec.setup.arguments(self.plain), **self._overrides}

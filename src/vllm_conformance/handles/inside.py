@@ -9,13 +9,14 @@ from pathlib import Path
 
 from vllm_conformance.core.census import Census
 from vllm_conformance.core.errors import Crash, SuiteError
-from vllm_conformance.core.facts import Compilation, Compiled, Sampled, ServedLayer, WrappingTrial
+from vllm_conformance.core.facts import Compilation, Compiled, Keep, Sampled, ServedLayer, WrappingTrial
 from vllm_conformance.core.secrets import WITHHELD, shown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.core.traffic import Adapter, Request
 from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine import protocol
 from vllm_conformance.handles.handle import Handle
+from vllm_conformance.oracle.assertions import POSITION_LIMIT
 from vllm_conformance.specs.refusals import missing_kernel
 
 
@@ -96,7 +97,9 @@ class Inside:
         """Build that layer of vLLM's in each worker, and run it at the shapes of real models."""
         self.require_model()
         try:
-            return [sample for rank in self._handle.ask(protocol.TryOperator(name, seed)) for sample in rank]
+            return [
+                sample for rank in self._handle.ask(protocol.TryOperator(name, seed, self._keep())) for sample in rank
+            ]
         except Crash as crash:
             raise missing_kernel(crash.thrown) or crash from None
 
@@ -106,7 +109,13 @@ class Inside:
         shapes = [(each.prompt[0], len(each.prompt), each.max_tokens) for each in requests]
         self._handle.ask(protocol.FeedAttention(shapes))
         self._handle.generate(requests)
-        return [sample for rank in self._handle.ask(protocol.JudgeAttention()) for sample in rank]
+        return [sample for rank in self._handle.ask(protocol.JudgeAttention(self._keep())) for sample in rank]
+
+    def _keep(self) -> Keep | None:
+        if not (history := self._handle.engines.history):
+            return None
+        history.called = self._handle.spec
+        return Keep(str(history.call_file), POSITION_LIMIT)
 
     @contextmanager
     def capturing(self) -> Iterator[list[str]]:

@@ -1,12 +1,16 @@
-"""Builds vLLM's pluggable layers as a model does, so that the platform's own version of each is the one that runs."""
+"""Builds vLLM's pluggable layers as a model does, so that the platform's own version of each is the one that runs.
+
+An export carries this file, so it imports nothing of the suite.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 from vllm.config import LoRAConfig, set_current_vllm_config
@@ -29,6 +33,22 @@ LinearName = Literal["ColumnParallelLinear", "RowParallelLinear", "ReplicatedLin
 _numbers = itertools.count()
 
 
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+
+def _noted(build: Builder) -> Builder:
+    """The layer remembers how it was built."""
+
+    @functools.wraps(build)
+    def noting(shop: LayerShop, *args: Any, **kwargs: Any) -> Any:
+        built = build(shop, *args, **kwargs)
+        for part, layer in enumerate(built if isinstance(built, tuple) else [built]):
+            vars(layer)["_built_by"] = {"method": build.__name__, "args": args, "kwargs": kwargs, "part": part}
+        return built
+
+    return cast(Builder, noting)
+
+
 class LayerShop:
     """Weights are given on the host. Use it inside `serving`."""
 
@@ -36,6 +56,7 @@ class LayerShop:
         self._config = worker.vllm_config
         self.device = device
         self.dtype = self._config.model_config.dtype
+        self._adapters: Sequence[int] | None = None
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -52,6 +73,25 @@ class LayerShop:
         with set_forward_context(None, self._config, num_tokens=tokens):
             return layer(*inputs)
 
+    def described(self, layer: Layer, inputs: Sequence[Any]) -> dict[str, Any]:
+        """A call as tensors and plain values, from which `call_again` can make it."""
+        given = [getattr(each, "_built_by", each) for each in inputs]
+        return {"layer": layer._built_by, "inputs": given, "adapters": self._adapters}
+
+    def call_again(self, call: Mapping[str, Any]) -> Any:
+        def built(how: Mapping[str, Any]) -> Layer:
+            made = getattr(self, how["method"])(*how["args"], **how["kwargs"])
+            return made[how["part"]] if isinstance(made, tuple) else made
+
+        def on_device(rows: Any) -> Any:
+            return torch.empty_strided(rows.shape, rows.stride(), dtype=rows.dtype, device=self.device).copy_(rows)
+
+        layer = built(call["layer"])
+        if call["adapters"] is not None:
+            self.assign(call["adapters"])
+        inputs = (on_device(each) if torch.is_tensor(each) else built(each) for each in call["inputs"])
+        return self.call(layer, *inputs, tokens=call["tokens"])
+
     def _built(self, build: Callable[[], Layer], weights: Mapping[str, Any] = {}) -> Layer:
         with set_default_torch_dtype(self.dtype), torch.device(self.device):
             layer = build()
@@ -62,22 +102,27 @@ class LayerShop:
         process_weights_after_loading(layer, self._config.model_config, self.device)
         return layer
 
+    @_noted
     def norm(self, name: NormName, weight: Any, epsilon: float) -> Layer:
         return self._built(lambda: getattr(layernorm, name)(len(weight), eps=epsilon), {"weight": weight})
 
+    @_noted
     def activation(self, name: ActivationName, **settings: Any) -> Layer:
         return self._built(lambda: getattr(activation, name)(**settings))
 
+    @_noted
     def rotary(self, head_size: int, rotated: int, neox: bool, base: float, positions: int) -> Layer:
         settings = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": rotated / head_size}
         return self._built(lambda: get_rope(head_size, positions, is_neox_style=neox, rope_parameters=settings))
 
+    @_noted
     def linear(self, name: LinearName, weights: Mapping[str, Any], scheme: Mapping[str, Any] | None = None) -> Layer:
         outputs, inputs = weights["weight"].shape
         quantized = scheme and get_quantization_config(scheme["quant_method"]).from_config(dict(scheme))
         settings = {"bias": "bias" in weights, "quant_config": quantized, "prefix": "model.layers.0.mlp.up_proj"}
         return self._built(lambda: getattr(linear, name)(inputs, outputs, **settings), weights)
 
+    @_noted
     def experts(self, weights: Mapping[str, Any], bias: Any, **settings: Any) -> Layer:
         count, width, inner = weights["w2_weight"].shape
         build = fused_moe.FusedMoEFactory if hasattr(fused_moe, "FusedMoEFactory") else fused_moe.FusedMoE
@@ -87,18 +132,18 @@ class LayerShop:
             lambda: build(num_experts=count, hidden_size=width, intermediate_size=inner, **settings), weights
         )
 
+    @_noted
     def embedding(self, weight: Any) -> Layer:
         return self._built(lambda: VocabParallelEmbedding(*weight.shape), {"weight": weight})
 
+    @_noted
     def logits(self, weight: Any, **settings: Any) -> tuple[Layer, Layer]:
         head = self._built(lambda: ParallelLMHead(*weight.shape), {"weight": weight})
         return self._built(lambda: LogitsProcessor(len(weight), **settings)), head
 
-    def adapted(
-        self, weight: Any, factors: Sequence[tuple[Any, Any]], most_tokens: int
-    ) -> tuple[Layer, Callable[..., None]]:
-        """The layer, and a function that says which adapter each row of the next call has. 0 stands for none."""
-        from vllm.lora.layers import ColumnParallelLinearWithLoRA, LoRAMapping
+    @_noted
+    def adapted(self, weight: Any, factors: Sequence[tuple[Any, Any]], most_tokens: int) -> Layer:
+        from vllm.lora.layers import ColumnParallelLinearWithLoRA
         from vllm.lora.punica_wrapper import get_punica_wrapper
 
         slots = len(factors) + 1
@@ -113,13 +158,17 @@ class LayerShop:
         layer.set_mapping(punica)
         for slot, (a, b) in enumerate(factors):
             layer.set_lora(slot, a.to(self.device), b.to(self.device))
+        self._lora = punica, config
+        return layer
 
-        def assign(adapters: Sequence[int]) -> None:
-            mapping = LoRAMapping(tuple(adapters), tuple(adapters), is_prefill=True)
-            punica.update_metadata(mapping, [*range(1, slots), None], slots, 512)
-            self._give_mask(punica, adapters, config)
+    def assign(self, adapters: Sequence[int]) -> None:
+        """Say which adapter each row has in the next call of the last adapted layer. 0 stands for none."""
+        from vllm.lora.layers import LoRAMapping
 
-        return layer, assign
+        (punica, config), self._adapters = self._lora, adapters
+        mapping = LoRAMapping(tuple(adapters), tuple(adapters), is_prefill=True)
+        punica.update_metadata(mapping, [*range(1, config.max_loras), None], config.max_loras, 512)
+        self._give_mask(punica, adapters, config)
 
     def _give_mask(self, punica: Any, adapters: Sequence[int], config: LoRAConfig) -> None:
         """vllm-gaudi ignores the mapping. Its runner marks each row's columns among all the adapters' ranks instead."""

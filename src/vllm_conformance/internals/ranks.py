@@ -13,7 +13,6 @@ from vllm.distributed import parallel_state
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.model_executor.layers.attention import Attention
     from vllm.v1.worker.worker_base import WorkerBase
 
 
@@ -41,19 +40,6 @@ def language_model(model: Any) -> Any:
     with contextlib.suppress(AttributeError, NotImplementedError):
         return model.get_language_model()
     return model
-
-
-def first_attention(model: Any) -> Attention:
-    return next(each for each in model.modules() if hasattr(each, "impl") and hasattr(each, "head_size"))
-
-
-def attention_shape(layer: Attention) -> tuple[int, int, int]:
-    """Its heads of queries, its heads of keys, and the size of a head."""
-    return layer.num_heads, layer.num_kv_heads, layer.head_size
-
-
-def logits_layer(model: Any) -> Any:
-    return model.logits_processor
 
 
 def step_inputs(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -40,3 +40,10 @@ class Checkpoint:
     own_activation: bool = False
     # The positions that its encoder computes for every request, however short the sound.
     encoder_length: int = 0
+    has_soft_cap: bool = False
+
+    @property
+    def designs(self) -> list[str]:
+        """What a fault may be confined to. A backend's declaration knows only the traits."""
+        more = {"sliding-window": self.window, "soft-cap": self.has_soft_cap, self.quantization: self.quantization}
+        return sorted(self.traits | {name for name, has in more.items() if has})

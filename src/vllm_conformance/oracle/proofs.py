@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vllm_conformance.backends.declaration import Backend, Mode, Proof
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Recompiled
+from vllm_conformance.core.errors import OtherMode, Recompiled
 from vllm_conformance.core.facts import Compiled, ServedLayer
 from vllm_conformance.core.pooling import PoolingRun
 from vllm_conformance.core.traffic import Run
@@ -69,6 +69,7 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
         "The requested mode did not serve the requests.",
         f"The engine is wrong: {len(lapses)} of {watched} steps did not run in {mode.name}.",
         *lapses[:2],
+        kind=OtherMode,
     )
 
 
@@ -81,6 +82,7 @@ def assert_pooled_in_mode(runs: Sequence[PoolingRun], mode: Mode) -> None:
         "The requested mode did not serve the requests.",
         f"The engine is wrong: a step ran {next(iter(lapses), 'nothing that a probe knows')}; "
         f"{mode.name} needs {' or '.join(mode.prefill.any_of)}.",
+        kind=OtherMode,
     )
     evidence.witness("steps were watched", ranks)
 

@@ -41,17 +41,24 @@ def assert_vectors_match(judged: Judged) -> None:
         require(not lines, "The engine's vectors differ from the reference.", "The engine is wrong.", *lines)
 
 
-def _excess(judged: Judged) -> list[str]:
-    def sizes(differences: Sequence[Floats]) -> Floats:
-        return np.array([rms(each.ravel()) for each in differences])
+def _sizes(differences: Sequence[Floats]) -> Floats:
+    return np.array([rms(each.ravel()) for each in differences])
 
-    noise = sizes([score.rounded - score.exact for _, score in judged])
-    swaps = sizes([score.exact - (score.exact if score.swapped is None else score.swapped) for _, score in judged])
-    errors = (sizes([result.values - score.exact for result, score in judged]) - SWAP_LEEWAY * swaps).clip(0)
-    counts = np.array([score.exact.size for _, score in judged])
-    evidence.witness("there were values enough to measure the noise on", counts.sum() >= FEWEST_VALUES)
-    typical = max(float(rms(noise)), 1e-12)
+
+def yardsticks(judged: Judged) -> tuple[float, Floats, Floats]:
+    """The typical noise. By request, the limit, and the error that a router's near tie explains."""
+    noise = _sizes([score.rounded - score.exact for _, score in judged])
+    swaps = _sizes([score.exact - (score.exact if score.swapped is None else score.swapped) for _, score in judged])
+    counts, typical = np.array([score.exact.size for _, score in judged]), max(float(rms(noise)), 1e-12)
     limits = np.where(counts >= REQUEST_VALUES, REQUEST_LIMIT * noise.clip(typical), POSITION_LIMIT * noise.max())
+    return typical, limits, SWAP_LEEWAY * swaps
+
+
+def _excess(judged: Judged) -> list[str]:
+    typical, limits, leeway = yardsticks(judged)
+    errors = (_sizes([result.values - score.exact for result, score in judged]) - leeway).clip(0)
+    values = sum(score.exact.size for _, score in judged)
+    evidence.witness("there were values enough to measure the noise on", values >= FEWEST_VALUES)
     worst = int((errors / limits).argmax())
     evidence.plot("request", "RMS error", errors.tolist(), float(limits[worst]))
     evidence.measure("RMS error", float(rms(errors)))

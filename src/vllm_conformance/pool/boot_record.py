@@ -7,18 +7,22 @@ from typing import Any
 
 from vllm_conformance.core.facts import EngineFacts
 from vllm_conformance.core.secrets import shown
+from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.pool.running import Running
 from vllm_conformance.specs.purposes import set_by_suite
 
 
-def boot_record(running: Running, task: str, arguments: Mapping[str, Any], facts: EngineFacts | None) -> dict[str, Any]:
+def boot_record(
+    running: Running, checkpoint: Checkpoint, arguments: Mapping[str, Any], facts: EngineFacts | None
+) -> dict[str, Any]:
     """`facts` is None for an engine that did not boot."""
     spec, driver = running.spec, running.driver.name
     return {
         **running.line("boot"),
         "features": [feature.name for feature in spec.setup.features],
         "driver": driver,
-        "task": task,
+        "task": checkpoint.task,
+        "designs": checkpoint.designs,
         "arguments": shown("", {**arguments, **(spec.server_arguments if driver == "server" else {})}),
         "variables": running.variables,
         "set": set_by_suite(spec, arguments, running.variables),

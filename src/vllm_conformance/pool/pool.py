@@ -22,6 +22,7 @@ from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, OutOfT
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.places import INTRODUCTION, innermost_frame, thrown_in
+from vllm_conformance.core.tables import without
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.driver import Driver, Launch
@@ -35,7 +36,7 @@ from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.engine_arguments import Entry
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.pool.boot_record import boot_record
-from vllm_conformance.pool.history import Sent
+from vllm_conformance.pool.history import History
 from vllm_conformance.pool.host import Host, absence
 from vllm_conformance.pool.running import Running
 from vllm_conformance.process.progress import Progress
@@ -92,7 +93,7 @@ class EnginePool:
         self._append_log: Callable[[str, str], None] | None = None
         self._log_sent = 0.0
         self.boots = 0
-        self.history: list[Sent] | None = None
+        self.history: History | None = None
 
     def stack(self) -> Stack:
         with self.progress.during("import", "importing vLLM") as waiting:
@@ -179,7 +180,7 @@ class EnginePool:
                 self.stop(gently=False)
                 self._host.stop_forking()
                 return self.running(spec, of_setup)
-            self._records.append(boot_record(running, checkpoint.task, arguments, None))
+            self._records.append(boot_record(running, checkpoint, arguments, None))
             ended = self._abandon(running, failure)
             if isinstance(ended, EngineFailure):
                 blocked = Blocked("The engine did not boot.", ended.record.clause, *ended.details)
@@ -190,7 +191,7 @@ class EnginePool:
         self._host.has_booted_from(running.driver.launch.launcher)
         running.boot_seconds = time.monotonic() - began
         self._facts[spec.name] = replace(facts, asked=arguments)
-        self._records.append(boot_record(running, checkpoint.task, arguments, facts))
+        self._records.append(boot_record(running, checkpoint, arguments, facts))
         return running
 
     def _start(self, spec: EngineSpec, arguments: Mapping[str, Any], switches: Mapping[str, str]) -> Running:
@@ -202,7 +203,7 @@ class EnginePool:
             defaults, switches = (
                 filled_in(declared, arguments["model"]) for declared in (spec.declared_variables, switches)
             )
-            environment = defaults | self.environment | switches | FORCED
+            environment = defaults | without(self.environment, dict.fromkeys(spec.unset)) | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
             environment |= self._caches.variables(stack.build, vllm_root, empty_in)
@@ -220,7 +221,11 @@ class EnginePool:
                         spec.declared_variables | self.environment | spec.switches(self.reference(spec).checkpoint)
                     ).items()
                     fixed = {name: value for name, value in read if not re.search("{(model|port)}", value)}
-                    launcher = self._host.launcher_for(backend, bool(switches), fixed, waiting)
+                    launcher = (
+                        self._host.bare()
+                        if spec.unset
+                        else self._host.launcher_for(backend, bool(switches), fixed, waiting)
+                    )
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
                 ranks = devices_for(arguments)
                 if spec.boots_a_second_engine(ranks):
@@ -234,6 +239,9 @@ class EnginePool:
             if spec.setup.served:
                 launch = self._launch(spec, self._host.bare(), environment, log)
                 driver = ServerDriver(launch, stack.server_command, spec.server_arguments)
+                if self.history:
+                    self.history.server, self.history.exchanges = spec, []
+                    driver.listener = self.history.exchanges.append
             else:
                 driver = StepwiseDriver(self._launch(spec, launcher, environment, log))
             return Running(

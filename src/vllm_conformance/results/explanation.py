@@ -54,6 +54,8 @@ class Explanation(msgspec.Struct):
     frame: str = ""
     # Why no module is named.
     left: str = ""
+    # The case called an operator by itself, and `tensors` holds that call.
+    is_call: bool = False
 
     def lines(self) -> list[str]:
         lines = ["Smallest traffic:", *(f"  {line}" for line in self.traffic)] if self.traffic else []
@@ -62,6 +64,7 @@ class Explanation(msgspec.Struct):
             names = [switch.name for switch in self.switches if switch.effect == effect]
             lines += [f"{words}: {'; '.join(names)}."] if names else []
         lines += [f"{INTRODUCTION} {self.frame}."] if self.frame else []
+        lines += [f"The call, its inputs and any expected output are in {self.tensors}."] if self.is_call else []
         if not (culprit := self.culprit):
             return [*lines, *filter(None, [self.left]), NO_MODULE]
         lines.append(f"The module is a {culprit.class_name}, and runs {culprit.operator}.")

@@ -84,6 +84,10 @@ class Report:
         return [case_id for case_id in self.plan if case_id not in accounted_for]
 
     @cached_property
+    def by_id(self) -> dict[str, Record]:
+        return {case["id"]: case for case in self.cases}
+
+    @cached_property
     def censuses(self) -> dict[tuple[str, str], Census]:
         """By cell and set-up."""
         return {(each["cell"], each["setup"]): msgspec.convert(each, Census) for each in self.of_type("census")}

@@ -18,7 +18,8 @@ READABLE_FORMATS = (1, 2)
 FAILURES = ("fail", "crash", "timeout", "blocked")
 
 Record = dict[str, Any]
-Standing = Literal["unexpected", "missing", "known", "pass", "unsupported"]
+# The worst first. "upstream" is a known fault of vLLM's, which is not the vendor's to fix.
+Standing = Literal["unexpected", "missing", "known", "pass", "upstream", "unsupported"]
 STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
 _CaseId = Annotated[str, msgspec.Meta(pattern=r"^[^/]*(/[^/]*){4}$")]
@@ -68,6 +69,7 @@ class EnvironmentLine(msgspec.Struct):
     device: str | None = None
     identity: IdentityLine | None = None
     cpu_flags: list[str] | None = None
+    plugin_packages: list[str] | None = None
 
 
 class Meeting(msgspec.Struct):
@@ -99,6 +101,11 @@ class CaseLine(msgspec.Struct):
     wrong_requests: list[list[str]] = []
     trigger: list[str] | None = None
     why: str = ""
+    kind: str = ""
+    frame: str = ""
+    origins: list[str] = []
+    on_purpose: bool = False
+    shipped: bool = False
     engine: tuple[str, str] | None = None
     reproduce: str | None = None
     log: str | None = None
@@ -133,6 +140,7 @@ class BootLine(msgspec.Struct):
     resolved: Record | None = None
     changes: Record | None = None
     set: dict[str, list[str]] | None = None
+    designs: list[str] = []
 
 
 class CensusLine(Census, kw_only=True):
@@ -173,13 +181,15 @@ _SHAPES: dict[str, type[msgspec.Struct]] = {
 def standing(case: Record) -> Standing:
     """How a case counts towards a verdict, as opposed to what happened to it."""
     status = case["status"]
+    if case.get("as_in_baseline"):
+        return "known"
     if case.get("problem") or status == "error":
         return "unexpected"
     if status == "unsupported":
         return "unsupported"
     if status == "pass":
         return "unexpected" if case["known"] else "pass"
-    return "known" if case["known"] else "unexpected"
+    return "unexpected" if not case["known"] else "upstream" if case.get("shipped") else "known"
 
 
 def check_shape(record: object) -> None:

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Verdict:
-    holds: bool
-    lines: list[str]
-    """Why it does not hold; empty when it does."""
+from vllm_conformance.results.records import Record
 
 
 @dataclass(frozen=True)
@@ -17,6 +12,8 @@ class Section:
     title: str
     lines: list[str]
     fails: bool
+    # Left out at the end of a run, where it would push the rest off the screen.
+    is_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,18 +22,37 @@ class Answer:
     headline: str
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.headline}: {self.detail}."
+
+
+@dataclass(frozen=True)
+class Owner:
+    # "vLLM's", "the backend's", "the configuration's", "the suite's" or "not known".
+    name: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    # One line, fit for a tracker.
+    words: str
+    owner: Owner
+    # The cheapest of those that show it best comes first.
+    cases: list[Record]
+
+    def __str__(self) -> str:
+        return f"{self.words} [{self.owner.name}]"
+
 
 @dataclass(frozen=True)
 class Ruling:
+    verdict: Answer
+    # Those that no entry and no baseline excuses.
+    causes: list[Cause]
     sections: list[Section]
-    no_regression: Answer
-    conformant: Answer
 
     @property
-    def answers(self) -> tuple[Answer, Answer]:
-        return self.no_regression, self.conformant
-
-    @property
-    def verdict(self) -> Verdict:
+    def objections(self) -> list[str]:
         lines = [f"{each.title}: {line}" for each in self.sections if each.fails for line in each.lines]
-        return Verdict(self.no_regression.yes, lines)
+        return [*map(str, self.causes), *lines]

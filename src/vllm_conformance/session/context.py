@@ -108,6 +108,7 @@ class Context:
             "build": stack.build,
             "platform": next(iter(stack.platform_classes), ""),
             "device": stack.device,
+            "plugin_packages": list(stack.plugin_packages),
             "cpu_flags": sorted(cpu_flags()),
             "python": platform.python_version(),
             "host": socket.gethostname(),

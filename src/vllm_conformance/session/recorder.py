@@ -15,19 +15,20 @@ from vllm_conformance.backends import known_backends
 from vllm_conformance.core.errors import COULD_NOT_ASK, Outcome, UsageError, one_line
 from vllm_conformance.core.paths import REPORTS
 from vllm_conformance.core.secrets import without_secrets
-from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.planning.plan import idle_selectors, whole_profile
 from vllm_conformance.results.identity import differences, disagreements
 from vllm_conformance.results.ledger import Ledger, check_vacant
 from vllm_conformance.results.reader import Report, backend_of, finished_cases, read_report
 from vllm_conformance.results.records import FORMAT, Record
-from vllm_conformance.session import distribution, summary
+from vllm_conformance.results.ruling import Ruling
+from vllm_conformance.session import distribution
 from vllm_conformance.session.context import Context
 from vllm_conformance.session.entries import entry_records
 from vllm_conformance.session.notices import LOG
 from vllm_conformance.session.runner import RECORDS
 from vllm_conformance.session.views import write_views
 from vllm_conformance.specs.given import NOT_FOR_TINY_MODELS
+from vllm_conformance.views.summary import terminal_summary
 
 
 class Recorder:
@@ -56,7 +57,7 @@ class Recorder:
         self._stopped: list[str] = []
         self._seconds: dict[str, float] = defaultdict(float)
         self._began = time.monotonic()
-        self._report: Report | None = None
+        self._judged: tuple[Report, Ruling] | None = None
 
     def pytest_sessionstart(self) -> None:
         """Bad arguments, or an endpoint that cannot be judged, end the run before it touches a report."""
@@ -187,11 +188,11 @@ class Recorder:
             exitstatus == pytest.ExitCode.INTERRUPTED,
             {**self._seconds, "total": time.monotonic() - self._began},
         )
-        self._report = write_views(self._directory)
+        self._judged = write_views(self._directory)
         if self._refusals:
             session.exitstatus = COULD_NOT_ASK
         elif exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            session.exitstatus = 0 if judge_run(self._report).holds else 1
+            session.exitstatus = 0 if self._judged[1].verdict.yes else 1
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
@@ -203,5 +204,11 @@ class Recorder:
         failed[:] = everything
         for warning in (*self._warnings, *self._notes):
             terminalreporter.line(warning, yellow=True)
-        if self._report:
-            summary.write(terminalreporter, self._report)
+        if self._judged:
+            report, ruling = self._judged
+            colours = {"green": ruling.verdict.yes, "red": not ruling.verdict.yes}
+            verdict, rest = terminal_summary([report], ruling, with_details=False).split("\n", 1)
+            terminalreporter.section("conformance")
+            terminalreporter.line(verdict, bold=True, **colours)
+            terminalreporter.line(rest)
+            terminalreporter.line(f"{ruling.verdict.headline}. Report: {report.directory}", **colours)

@@ -19,6 +19,7 @@ from vllm_conformance.core.errors import (
 )
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.secrets import without_secrets
+from vllm_conformance.engine.switches import with_switches
 from vllm_conformance.planning.cases import Case
 from vllm_conformance.results.known import Judgement
 from vllm_conformance.results.records import Record
@@ -136,7 +137,8 @@ class Runner:
         more += [
             f"--{name}={options[name]}" for name in ("explore", "replay") if case.requirement.id.endswith(f".{name}")
         ]
-        occasional = {"meetings": self._evidence.meetings, "fixed": judgement.fixed}
+        switches = {} if self._context.selection.endpoint else self._context.pool.stack().switches
+        occasional = {"meetings": self._evidence.meetings, "fixed": judgement.fixed, "shipped": judgement.shipped}
         return {
             "type": "case",
             "id": str(case.id),
@@ -150,7 +152,7 @@ class Runner:
             "reason": judgement.reason,
             "link": judgement.link,
             "problem": judgement.problem,
-            "reproduce": case.command(*self._context.selection.options(), *more),
+            "reproduce": with_switches(case.command(*self._context.selection.options(), *more), switches),
             "engine": list(case.engine),
             "log": self._context.spec_of(case).log_name if present else "",
             "seconds": round(seconds, 3),

@@ -37,6 +37,8 @@ class EngineSpec:
     # The user's arguments.
     given: GivenArguments = field(default_factory=GivenArguments)
     profile: str = "standard"
+    # The caller's variables that it does not get.
+    unset: tuple[str, ...] = ()
 
     @property
     def cell(self) -> str:

@@ -16,7 +16,7 @@ from vllm_conformance.views.summary import markdown_summary
 def write_ruling(directory: Path, reports: Sequence[Report], ruling: Ruling) -> None:
     with refusing_os_errors(directory):
         directory.mkdir(parents=True, exist_ok=True)
-    replace_file(directory / JUNIT, junit_xml(reports, ruling.verdict))
+    replace_file(directory / JUNIT, junit_xml(reports, ruling))
     replace_file(directory / SUMMARY, markdown_summary(reports, ruling))
     replace_file(directory / PAGE, html_page(reports, ruling, directory))
     for name in OLD_VIEWS:

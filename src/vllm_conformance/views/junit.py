@@ -12,15 +12,16 @@ from xml.sax.saxutils import quoteattr
 from vllm_conformance.core.outcome_record import headline_of
 from vllm_conformance.results.reader import Report, backend_of
 from vllm_conformance.results.records import Record, standing
-from vllm_conformance.results.ruling import Verdict
+from vllm_conformance.results.ruling import Ruling
 from vllm_conformance.results.text import printable
 
 
-def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
+def junit_xml(reports: Sequence[Report], ruling: Ruling) -> str:
+    causes = {case["id"]: str(cause) for cause in ruling.causes for case in cause.cases}
     suites: defaultdict[str, _Suite] = defaultdict(_Suite)
     for report in reports:
         for case in report.cases:
-            suites[backend_of(case["id"])].add(_recorded(case))
+            suites[backend_of(case["id"])].add(_recorded(case, causes.get(case["id"], "")))
         for case_id in report.missing:
             element = _testcase(case_id)
             _outcome(element, "error", "missing", "planned, but not in the report")
@@ -33,12 +34,13 @@ def junit_xml(reports: Sequence[Report], verdict: Verdict) -> str:
     # CI servers show the names of suites and cases, and seldom anything else.
     mark = " (rehearsal)" if any(report.stand_ins for report in reports) else ""
     # A cut report or an expired entry belongs to no case, and must still turn the job red.
-    overall, last = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}"), _Suite()
-    if not verdict.holds:
-        _outcome(overall, "failure", "verdict", next(iter(verdict.lines), ""), "\n".join(verdict.lines))
-    last.add(overall)
+    overall, first = Element("testcase", classname="vllm-conformance", name=f"verdict{mark}"), _Suite()
+    if not ruling.verdict.yes:
+        _outcome(overall, "failure", "verdict", str(ruling.verdict), "\n".join(ruling.objections))
+    SubElement(overall, "system-out").text = printable(str(ruling.verdict))
+    first.add(overall)
 
-    everything = [*sorted(suites.items()), ("verdict", last)]
+    everything = [("verdict", first), *sorted(suites.items())]
     total = sum((suite.counts for _, suite in everything), Counter[str]())
     lines = ['<?xml version="1.0" encoding="utf-8"?>', _opening("testsuites", f"vllm-conformance{mark}", total)]
     for name, suite in everything:
@@ -70,7 +72,7 @@ def _testcase(case_id: str) -> Element:
     return Element("testcase", classname=".".join(cell), name=requirement)
 
 
-def _recorded(case: Record) -> Element:
+def _recorded(case: Record, cause: str) -> Element:
     element = _testcase(case["id"])
     element.set("time", f"{case.get('seconds') or 0:.3f}")
     how, status = standing(case), case["status"]
@@ -81,10 +83,10 @@ def _recorded(case: Record) -> Element:
             element,
             "error" if status == "error" else "failure",
             status,
-            headline_of(case) or case.get("problem") or "",
+            cause,
             text,
         )
-    elif how == "known":
+    elif how in ("known", "upstream"):
         gist = f"known {status}: {case.get('reason') or ''}"
         _outcome(element, "skipped", "known", gist, f"{gist}\n{case['message']}")
     elif how == "unsupported":

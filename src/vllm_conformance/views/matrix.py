@@ -10,9 +10,10 @@ from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import STANDINGS, Record, Standing, standing
 from vllm_conformance.results.text import markdown_text, printable
 
-_LEGEND = "Each entry is the worst standing, then passed/applicable cases over all dtypes."
-_WORDS = {"unexpected": "FAIL", "missing": "MISSING", "known": "known", "pass": "pass"}
-_MARKS = {"unexpected": "❌", "missing": "❓", "known": "⚠️", "pass": "✅", "unsupported": "⚪"}
+_LEGEND = ("Each entry is the worst standing, then passed/applicable cases over all dtypes. "
+"A known fault of vLLM (upstream) counts against none.")
+_WORDS = {"unexpected": "FAIL", "missing": "MISSING", "known": "known", "pass": "pass", "upstream": "pass"}
+_MARKS = {"unexpected": "❌", "missing": "❓", "known": "⚠️", "pass": "✅", "upstream": "✅", "unsupported": "⚪"}
 
 
 @dataclass
@@ -115,5 +116,5 @@ def _title(matrix: Matrix) -> str:
 
 def _totals(matrix: Matrix) -> str:
     total = matrix.total
-    order: tuple[Standing, ...] = ("pass", "known", "unsupported", "unexpected", "missing")
+    order: tuple[Standing, ...] = ("pass", "known", "upstream", "unsupported", "unexpected", "missing")
     return ", ".join(f"{total[how]:,} {how}" for how in order if total[how])

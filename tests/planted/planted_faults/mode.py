@@ -66,12 +66,12 @@ def graph_breaks_in_each_layer():
             layer.mlp.register_forward_pre_hook(lambda *args: untraceable())
 
 
-@harness_plant("norm-falls-back-to-native")
-def norm_falls_back_to_native():
+@harness_plant("rotary-falls-back-to-native")
+def rotary_falls_back_to_native():
     @after_loading
     def _(model):
         for module in model.modules():
-            if type(module).__name__ == "RMSNorm":
+            if type(module).__name__ == "RotaryEmbedding":
                 module._forward_method = module.forward_native
 
 

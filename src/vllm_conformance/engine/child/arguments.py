@@ -14,7 +14,7 @@ import yaml
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.facts import GivenArguments
 from vllm_conformance.core.spelling import require_known
-from vllm_conformance.core.tables import merged, nested
+from vllm_conformance.core.tables import merged, nested, opened
 from vllm_conformance.engine.protocol import SortArguments
 from vllm_conformance.internals import installed
 from vllm_conformance.process.service import Service
@@ -71,6 +71,8 @@ class _Reader:
         try:
             parsed = vars(self._parser.parse_args(words, argparse.Namespace(**blank)))
         except ValueError as error:
+            if field := self._fields.get(own := name.replace("-", "_")):
+                _require_nested_names(own, nested([own, *inner], opened(value) or value)[own], field.type)
             raise ValueError(f"vLLM refuses the engine argument {name.replace('-', '_')}: {error}") from None
         return {name: parsed[name] for name in blank if parsed[name] not in (_UNSET, None)}
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile, record_function
 
-from vllm_conformance.core.census import Census, Counts, Layer
+from vllm_conformance.core.census import Census, Counts, LayerCode
 from vllm_conformance.engine.child import libraries, regions
 from vllm_conformance.engine.child.taps import Taps
 from vllm_conformance.internals import ranks
@@ -77,7 +77,7 @@ class Counting:
         layers = {name: self._layer(name, module) for name, module in self._modules.items()}
         packages = {libraries.package_of_operator(name) for step in self._steps for name in step.operators}
         packages.update(*(layer.libraries for layer in layers.values()))
-        seen = {name: layer for name, layer in layers.items() if layer != Layer(layer.kind)}
+        seen = {name: layer for name, layer in layers.items() if layer != LayerCode(layer.kind)}
         most = {phase: Counts.most_of(counts for own, counts in steps if own == phase) for phase in phases}
         return Census(most, seen, libraries.versions(packages - {""}))
 
@@ -103,7 +103,7 @@ class Counting:
                     waits[f"{found.groups()[-1]} in {_place(caller.code)}"] += call.callcount
         return waits
 
-    def _layer(self, name: str, module: Any) -> Layer:
+    def _layer(self, name: str, module: Any) -> LayerCode:
         chosen, operators = ranks.choice_of(module), self._of_layer.get(name)
         packages = {*map(libraries.package_of_operator, operators or ())}
         if not ranks.is_native(chosen):
@@ -111,7 +111,7 @@ class Counting:
             # Unseen, a custom op is taken at its word.
             packages |= {"vllm"} if not self._tapped and ranks.is_custom_op(module) and not any(packages) else set()
         shown = None if operators is None else sorted(operators)
-        return Layer(type(module).__name__, getattr(chosen, "__qualname__", ""), shown, sorted(packages - {""}))
+        return LayerCode(type(module).__name__, getattr(chosen, "__qualname__", ""), shown, sorted(packages - {""}))
 
 
 def _in_scope(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

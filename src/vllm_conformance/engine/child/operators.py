@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
-from vllm_conformance.core.facts import Sampled
+from vllm_conformance.core.facts import Keep, Sampled
 from vllm_conformance.engine.child.samples import Rounding, Sample, measured
 from vllm_conformance.internals import ranks
 from vllm_conformance.models.schemes import SCHEMES
@@ -33,8 +34,9 @@ EPSILON = 1e-5
 class Bed:
     """Gives seeded values that are exact in the dtype: in fp64 on the host, and a copy on the device."""
 
-    def __init__(self, layers: LayerShop, seed: int, layout: str) -> None:
+    def __init__(self, layers: LayerShop, seed: int, layout: str, keep: Keep | None = None) -> None:
         self.layers, self.layout, self._random = layers, layout, torch.Generator().manual_seed(seed)
+        self._keep = keep
 
     def values(self, *shape: int, size: float = 1.0) -> Any:
         return (torch.randn(shape, generator=self._random, dtype=torch.float32) * size).to(self.layers.dtype)
@@ -62,11 +64,14 @@ class Bed:
         tokens = len(next(each for each in inputs if torch.is_tensor(each)))
         what = f"{type(layer).__name__} of {what}, {tokens} tokens"
         print(f"Calling {what}", flush=True)  # A crash has no other way to say so.
+        call = self.layers.described(layer, inputs) | {"tokens": tokens} if self._keep else {}
+        if self._keep:  # Before the call, which may change its inputs or end the process.
+            torch.save(call := copy.deepcopy({"what": what, **call}), self._keep.file)
         results = self.layers.call(layer, *inputs, tokens=tokens)
         # A GPU reports a launch that failed only at the next one, which must not be another case's.
         torch.ones(1, device=self.layers.device)
         results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
-        return Sample(what, ranks.operator_of(layer), results, formula)
+        return Sample(what, layer, results, formula, call)
 
 
 def _normed(rows: Any, residual: Any, gains: Any, kept: Rounding) -> list[Any]:
@@ -215,10 +220,10 @@ def adapters(bed: Bed) -> Iterator[Sample]:
         factors = [
             (bed.values(rank, inputs, size=inputs**-0.5), bed.values(outputs, rank, size=rank**-0.5)) for _ in range(3)
         ]
-        layer, assign = bed.layers.adapted(weight, factors, max(TOKENS))
+        layer = bed.layers.adapted(weight, factors, max(TOKENS))
         for tokens in bed.token_counts(turn, 3):
             ids, (rows, given) = bed.whole_numbers(4, tokens).repeat_interleave(3)[:tokens], bed.rows(tokens, inputs)
-            assign(ids.tolist())
+            bed.layers.assign(ids.tolist())
             formula = partial(_adapted, rows, weight.double(), factors, ids)
             yield bed.sample(f"{inputs} by {outputs} at rank {rank}", layer, [given], formula)
 
@@ -321,11 +326,11 @@ OPERATORS: dict[str, Callable[[Bed], Iterator[Sample]]] = {
 }
 
 
-def sampled(worker: Any, name: str, seed: int) -> list[Sampled]:
+def sampled(worker: Any, name: str, seed: int, keep: Keep | None) -> list[Sampled]:
     """A name is one of OPERATORS, with a layout after a plus if it has one."""
     from vllm_conformance.internals.layers import LayerShop
 
     operator, _, layout = name.partition("+")
     layers = LayerShop(worker, next(ranks.model_of(worker).parameters()).device)
     with layers.serving():
-        return [measured(sample, layers.dtype) for sample in OPERATORS[operator](Bed(layers, seed, layout))]
+        return measured(OPERATORS[operator](Bed(layers, seed, layout, keep)), layers.dtype, keep)

@@ -10,10 +10,11 @@ from importlib import metadata
 from pathlib import Path
 
 from vllm_conformance.backends import Backend, backend_for
-from vllm_conformance.core.digests import source_digest
+from vllm_conformance.core.digests import source_digest, source_files
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.version import version as suite_version
+from vllm_conformance.engine.switches import callers_switches
 
 PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
 # Files in which kernel drivers state their version.
@@ -51,6 +52,7 @@ def inspect_stack() -> Stack:
         "driver": _drivers(),
         "source": source_digest(packages),
     }
+    registering = libraries.registering_packages()
     ids = tuple(backend.device_ids()) if backend and backend.device_ids else ()
     try:
         count, count_error = len(ids) or installed.device_count(), ""
@@ -70,7 +72,9 @@ def inspect_stack() -> Stack:
         warmed_logprobs=installed.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
-        libraries=libraries.versions(libraries.registering_packages()),
+        libraries=libraries.versions(registering),
+        plugin_packages=tuple(sorted(packages - {"vllm"})),
+        switches=callers_switches(source_files(packages | registering)),
     )
 
 

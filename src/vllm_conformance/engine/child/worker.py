@@ -17,12 +17,15 @@ from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import operators, regions
-from vllm_conformance.engine.child.attention_feed import AttentionFeed
+from vllm_conformance.engine.child.attention import samples_of
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.capture import Capture
 from vllm_conformance.engine.child.counting import Counting
+from vllm_conformance.engine.child.samples import measured
+from vllm_conformance.engine.child.taps import Taps
 from vllm_conformance.engine.child.wrapping_trial import Trial
 from vllm_conformance.internals import changes, installed, ranks
+from vllm_conformance.internals.attention_feed import AttentionFeed
 from vllm_conformance.internals.in_force import in_force
 from vllm_conformance.probes import Calls, Probe, dynamo
 from vllm_conformance.process.service import own_fault
@@ -63,6 +66,7 @@ class Agent:
         self._profile = cProfile.Profile()
         self._trial: Trial | None = None
         self._counting: Counting | None = None
+        self._taps = Taps()
         self._facts: Rank | None = None
 
     def answer(self, question: protocol.WorkerQuestion) -> object:
@@ -97,14 +101,15 @@ class Agent:
                 return self.end_trial()
             case protocol.EndCapture(folder):
                 return self._capture.save(Path(folder, f"rank-{self._rank}.pt"))
-            case protocol.TryOperator(name, seed):
-                return operators.sampled(self._worker, name, seed)
-            case protocol.JudgeAttention():
-                return self._feed.judged()
+            case protocol.TryOperator(name, seed, keep):
+                return operators.sampled(self._worker, name, seed, keep)
+            case protocol.JudgeAttention(keep):
+                self._taps.remove()
+                return measured(samples_of(self._feed), self._feed.dtype, keep)
             case protocol.StartCapture():
                 self._capture = Capture(self._model())
             case protocol.FeedAttention(requests):
-                self._feed = AttentionFeed(self._model(), requests)
+                self._feed = AttentionFeed(self._model(), requests, self._taps.add)
             case protocol.Reseed(seed):
                 changes.reseed(seed)
             case protocol.CompileRegions(warmup_shapes):

@@ -86,3 +86,11 @@ class Reply:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             error = json.loads(error)["error"]["message"]
         return f"{error!s:.200}"
+
+
+@dataclass
+class Exchange:
+    call: Call
+    body: bytes
+    # None if the server gave none.
+    reply: Reply | None = None

@@ -8,7 +8,7 @@ import pickle
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -21,9 +21,9 @@ from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
-from vllm_conformance.engine.http.calls import Call, Reply
+from vllm_conformance.engine.http.calls import Call, Exchange, Reply
 from vllm_conformance.engine.http.client import OF_A_GATEWAY, Client, Unrest
-from vllm_conformance.engine.http.command import option_words
+from vllm_conformance.engine.http.command import server_words
 from vllm_conformance.engine.http.routes import body_of, completions_of
 from vllm_conformance.engine.protocol import Boot, Generate
 from vllm_conformance.process.supervision import POLL_SECONDS, Executable, is_at_work
@@ -41,6 +41,8 @@ class HttpDriver(Driver):
         super().__init__(launch)
         self.client = Client(url, api_key(), launch.step_timeout, may_have_gateway=self.name == HttpDriver.name)
         self.model = model
+        # It is told of each batch of calls before that is sent.
+        self.listener: Callable[[list[Exchange]], None] = lambda batch: None
         self._salt = uuid.uuid4().hex
         self._spell = cache(self._detokenize)
 
@@ -85,8 +87,11 @@ class HttpDriver(Driver):
 
     def send(self, calls: Sequence[Call], watch_health: bool = False) -> tuple[list[Reply], Unrest]:
         bodies = [call.raw or json.dumps(body_of(call, self.model, self._spell)).encode() for call in calls]
+        self.listener(batch := list(map(Exchange, calls, bodies)))
         with self.launch.progress.during("serving", f"waiting for {self.launch.name}") as waiting:
             replies, unrest = self.client.send(list(zip(calls, bodies, strict=True)), waiting, watch_health)
+        for exchange, reply in zip(batch, replies, strict=True):
+            exchange.reply = reply
         if failed := next((reply for reply in replies if reply.status >= 500), None):
             self._require_alive(failed)
         lost = next((reply for reply in replies if reply.status in OF_A_GATEWAY), None)
@@ -126,10 +131,7 @@ class ServerDriver(HttpDriver):
 
     def boot(self, boot: Boot) -> EngineFacts:
         launch, arguments = self.launch, pickle.loads(boot.arguments)
-        # The server keeps its statistics unless told not to, and has no word for keeping them.
-        options = {name: value for name, value in arguments.items() if name not in ("model", "disable_log_stats")}
-        words = [arguments["model"] if word == "{model}" else word for word in self._command]
-        words += [word for option in (options | self._own).items() for word in option_words(*option)]
+        words = server_words(self._command, arguments | self._own)
         # Or a vLLM source tree in the current folder would replace the installed vLLM.
         environment = {"PYTHONSAFEPATH": "1", **launch.environment}
         self._program = program = launch.launcher.execute([sys.executable, "-m", *words], environment, launch.log)

@@ -67,6 +67,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
         bidirectional=bool(pooling) and _is_bidirectional(whole),
         padding=getattr(config, "pad_token_id", None),
         own_activation=any(getattr(config, name, None) for name in ACTIVATION_NAMES),
+        has_soft_cap=bool(getattr(config, "attn_logit_softcapping", None)),
         has_segments=getattr(config, "type_vocab_size", 0) > 1,
         encoder_length=getattr(whole, "max_source_positions", 0) if whole.is_encoder_decoder else 0,
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from vllm_conformance.models.child import audio
+from vllm_conformance.models import audio
 
 AUDIO_POSITIONS_PER_SECOND = 50
 

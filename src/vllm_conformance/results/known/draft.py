@@ -4,56 +4,54 @@ from __future__ import annotations
 
 import glob
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_conformance.core.cases import OPTIONAL
 from vllm_conformance.core.meetings import spelt
 from vllm_conformance.core.outcome_record import UNBOUNDED, headline_of
-from vllm_conformance.results.reader import backend_of
-from vllm_conformance.results.records import FAILURES, Record, standing
+from vllm_conformance.results.records import FAILURES, Record
+from vllm_conformance.results.ruling import Cause
 from vllm_conformance.results.text import printable
 
-PLACEHOLDER = "TODO: say why this fails, and link the issue"
+PLACEHOLDER = "TODO: say why, and link the issue"
 # An error may grow by this much with another seed or device before it counts as another fault.
 ROOM = 1.5
 
 
-def draft(cases: Sequence[Record]) -> str:
-    """One entry for each backend, status, signature and place. It names ids, so it excuses no case unseen."""
-    groups: defaultdict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
-    left_out = []
-    for case in (case for case in cases if standing(case) == "unexpected"):
-        signature = printable(headline_of(case))
-        if reason := _why_left_out(case, signature):
-            left_out.append(f"# Left out: {_quoted(case['id'])} {reason}")
-        else:
-            # An engine that is merely slow is stopped at another place each time.
-            place = "" if case["status"] == "timeout" else case.get("place", "")
-            groups[backend_of(case["id"]), case["status"], signature, place].append(case)
-
-    blocks = [_entry(*key[1:], groups[key]) for key in sorted(groups)]
+def draft(causes: Sequence[Cause]) -> str:
+    """One entry for each cause. It names ids, so it excuses no case unseen."""
+    blocks, left_out = [], []
+    for cause in causes:
+        reasons = {case["id"]: _why_left_out(case, printable(headline_of(case))) for case in cause.cases}
+        left_out += [f"# Left out: {_quoted(case_id)} {reason}" for case_id, reason in reasons.items() if reason]
+        if cases := [case for case in cause.cases if not reasons[case["id"]]]:
+            blocks.append(_entry(cause.words, cases))
     if left_out:
         blocks.append("\n".join(left_out))
     return "\n\n".join(blocks or ["# No unexpected failures."]) + "\n"
 
 
-def _entry(status: str, signature: str, place: str, cases: list[Record]) -> str:
-    patterns = [_quoted(glob.escape(case_id)) for case_id in sorted({case["id"] for case in cases})]
-    largest = max((case.get("error") or 0 for case in cases), default=0) if status == "fail" else 0
-    case = patterns[0] if len(patterns) == 1 else "[\n" + "".join(f"  {each},\n" for each in patterns) + "]"
-    return "\n".join(
-        [
-            "[[failure]]",
-            f"case = {case}",
-            f"status = {_quoted(status)}",
-            f"signature = {_quoted(signature)}",
-            *([f"trigger = {_quoted(spelt(trigger))}"] if (trigger := cases[0].get("trigger")) else []),
-            *([f"place = {_quoted(place)}"] if place else []),
-            *([f"max_error = {ROOM * largest:.3g}"] if 0 < largest < UNBOUNDED else []),
-            f"reason = {_quoted(PLACEHOLDER)}",
-        ]
-    )
+def _entry(words: str, cases: list[Record]) -> str:
+    # An engine that is merely slow is stopped at another place each time.
+    places = {"" if case["status"] == "timeout" else case.get("place", "") for case in cases}
+    keys = {
+        "case": {glob.escape(case["id"]) for case in cases},
+        "status": {case["status"] for case in cases},
+        "signature": {headline_of(case) for case in cases},
+        "trigger": {spelt(case["trigger"]) for case in cases if case.get("trigger")},
+        "place": places - {""} if len(places) == 1 else set(),
+    }
+    # A plain engine's failure has the empty trigger, which no entry can spell.
+    keys["trigger"] = set() if any(case.get("trigger") == [] for case in cases) else keys["trigger"]
+    lines = [f"{key} = {_listed(sorted(values))}" for key, values in keys.items() if values]
+    for size in ("error", "gap"):
+        largest = max((case.get(size) or 0 for case in cases if case["status"] == "fail"), default=0)
+        lines += [f"max_{size} = {ROOM * largest:.3g}"] if 0 < largest < UNBOUNDED else []
+    return "\n".join(["[[failure]]", *lines, f"reason = {_quoted(f'{words} ({PLACEHOLDER})')}"])
+
+
+def _listed(texts: Sequence[str]) -> str:
+    return _quoted(texts[0]) if len(texts) == 1 else "[\n" + "".join(f"  {_quoted(each)},\n" for each in texts) + "]"
 
 
 def _why_left_out(case: Record, signature: str) -> str | None:

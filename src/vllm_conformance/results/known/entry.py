@@ -65,7 +65,7 @@ class Glob:
 class KnownFailure:
     origin: str
     patterns: tuple[Glob, ...]
-    status: str
+    statuses: tuple[str, ...]
     signature: str
     reason: str
     link: str = ""
@@ -118,11 +118,11 @@ class KnownFailure:
     def is_signed(self, ended: OutcomeRecord) -> bool:
         text = comparable(ended.message)
         signatures = (self.signature, *self.more_signatures)
-        return ended.status == self.status and any(comparable(each) in text for each in signatures)
+        return ended.status in self.statuses and any(comparable(each) in text for each in signatures)
 
     def other_kind(self, ended: OutcomeRecord) -> str:
         if not self.is_signed(ended):
-            return f"{self.status} with {self.signature!r} in the message"
+            return f"{' or '.join(self.statuses)} with {self.signature!r} in the message"
         if ended.trigger is not None and self.triggers and frozenset(ended.trigger) not in self.triggers:
             return f"the set {' or '.join(map(spelt, self.triggers))} to fail"
         if self.place and comparable(self.place) != comparable(ended.place):

@@ -25,6 +25,8 @@ class Judgement:
     problem: str = ""
     # The reason of a shipped entry that expected this case to fail, where it passed.
     fixed: str = ""
+    # It is known as a fault of vLLM's, by an entry that comes with the suite.
+    shipped: bool = False
 
 
 class KnownFailures:
@@ -74,10 +76,10 @@ class KnownFailures:
         current = [entry for entry in matching if not entry.expired(today)]
         for entry in current:
             if status == "pass":
-                problem = f"unexpected pass: {entry.origin} expects {entry.status}; remove or narrow it"
+                problem = f"unexpected pass: {entry.origin} expects {' or '.join(entry.statuses)}; remove or narrow it"
                 return Judgement(True, entry.reason, entry.link, problem)
             if not misfits[entry]:
-                return Judgement(True, entry.reason, entry.link)
+                return Judgement(True, entry.reason, entry.link, shipped=entry.shipped)
         for entry in matching:
             if status == "pass" or not misfits[entry]:
                 return Judgement(problem=_expiry(entry))
@@ -149,7 +151,7 @@ class KnownFailures:
 
 
 def _failed_as(entry: KnownFailure, case: Record) -> bool:
-    return case["status"] == entry.status and not entry.other_kind(OutcomeRecord.of(case))
+    return not entry.other_kind(OutcomeRecord.of(case))
 
 
 def _cleared(entry: KnownFailure, case: Record) -> bool:

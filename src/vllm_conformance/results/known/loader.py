@@ -30,7 +30,7 @@ _Bound = Annotated[Annotated[float, msgspec.Meta(gt=0)] | None, msgspec.Meta(des
 
 
 class FailureTable(msgspec.Struct):
-    status: _Text
+    status: _Texts
     signature: _Texts
     reason: _Text
     case: _Texts = []
@@ -120,7 +120,7 @@ def _entry(origin: str, table: dict[str, Any]) -> KnownFailure:
     return KnownFailure(
         origin=origin,
         patterns=tuple(Glob(_filled("case", each)) for each in patterns or [""]),
-        status=_status(_filled("status", written.status)),
+        statuses=tuple(_status(_filled("status", each)) for each in _listed(written.status) or [""]),
         signature=signatures[0],
         more_signatures=tuple(signatures[1:]),
         max_error=written.max_error,

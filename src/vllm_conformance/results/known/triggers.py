@@ -27,7 +27,7 @@ class Triggers:
         return any(trigger in entry.triggers for entry in self.own)
 
     def ends_the_engine(self, trigger: frozenset[str]) -> bool:
-        return all(entry.status != "fail" for entry in self.entries if trigger in entry.triggers)
+        return all("fail" not in entry.statuses for entry in self.entries if trigger in entry.triggers)
 
     def covers(self, failure: Outcome) -> bool:
         return any(entry.fits(failure.record) for entry in self.own)
@@ -37,4 +37,4 @@ class Triggers:
 
     def explain(self, failure: Outcome, present: Collection[str]) -> KnownFailure | None:
         set_off = (entry for entry in self.entries if any(each <= set(present) for each in entry.triggers))
-        return next((entry for entry in set_off if entry.status == failure.status), None)
+        return next((entry for entry in set_off if failure.status in entry.statuses), None)

@@ -21,25 +21,26 @@ from vllm_conformance.core.outcome_record import headline_of
 from vllm_conformance.results.explanation import Explanation
 from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import STANDINGS, Record, standing, to_json
-from vllm_conformance.results.ruling import Ruling
+from vllm_conformance.results.ruling import Cause, Ruling
 from vllm_conformance.results.text import printable
 from vllm_conformance.views.matrix import Matrix, matrices
-from vllm_conformance.views.summary import terminal_summary
+from vllm_conformance.views.summary import MOST_CAUSES, terminal_summary
 from vllm_conformance.views.tables import tables
 
 _COPIED_FIELDS = ("id", "status", "reason", "problem", "reproduce", "seconds", "notes", "measurements")
 # The others are shown in brief, so that a page opens in about a second however large the report is.
-MOST_IN_FULL, FIRST_OF_A_CAUSE = 2000, 5
+MOST_IN_FULL, FIRST_OF_A_CAUSE, MOST_NAMED = 2000, 5, 50
 
 
 def html_page(reports: Sequence[Report], ruling: Ruling, location: Path) -> str:
     """`location` is the folder that the page will lie in; links to logs are relative to it."""
     starts = [str(run["started"]) for report in reports for run in report.of_type("run") if "started" in run]
-    in_full = _in_full(reports)
+    in_full = _in_full(reports, ruling)
     data = {
         "started": min(starts, default=""),
         "reports": len(reports),
-        "answers": [asdict(answer) for answer in ruling.answers],
+        "verdict": asdict(ruling.verdict),
+        "causes": [_cause(cause) for cause in ruling.causes[:MOST_CAUSES]],
         "findings": [asdict(section) for section in ruling.sections],
         "backends": [_backend(matrix, reports) for matrix in matrices(reports)],
         "cases": [case for report in reports for case in _cases(report, location, in_full)],
@@ -71,9 +72,15 @@ def _backend(matrix: Matrix, reports: Sequence[Report]) -> Record:
     }
 
 
-def _in_full(reports: Sequence[Report]) -> set[str]:
+def _cause(cause: Cause) -> Record:
+    ids = [case["id"] for case in cause.cases[:MOST_NAMED]]
+    return {"words": printable(cause.words), "owner": asdict(cause.owner), "count": len(cause.cases), "cases": ids}
+
+
+def _in_full(reports: Sequence[Report], ruling: Ruling) -> set[str]:
     """The worst standings come first. Within each, every cause has a case before any has a second."""
     explained = {each["case"] for report in reports for each in report.of_type("explanation")}
+    explained |= {cause.cases[0]["id"] for cause in ruling.causes}
     turns: Counter[object] = Counter()
     ranked = []
     for report in reports:

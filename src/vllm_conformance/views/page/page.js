@@ -1,5 +1,5 @@
-const STANDINGS = ["unexpected", "missing", "known", "pass", "unsupported"];
-const SIGNS = { unexpected: "✕", missing: "?", known: "!", pass: "✓" };
+const STANDINGS = ["unexpected", "missing", "known", "pass", "upstream", "unsupported"];
+const SIGNS = { unexpected: "✕", missing: "?", known: "!", pass: "✓", upstream: "✓" };
 const CASES_AT_ONCE = 100;
 
 const byId = (id) => document.getElementById(id);
@@ -31,9 +31,21 @@ function tally(cases) {
   return counts;
 }
 
-function answerCard({ yes, headline, detail }) {
-  return element("div", { className: `answer ${yes ? "pass" : "unexpected"}` },
-    element("strong", {}, headline), element("p", {}, detail));
+function verdictCard({ yes, headline, detail }) {
+  return element("p", { className: `answer ${yes ? "pass" : "unexpected"}` }, element("strong", {}, `${headline}: `), `${detail}.`);
+}
+
+function causeCard({ words, owner, count, cases: [first, ...others] }) {
+  const link = (id) => element("a", { className: "name", href: address(id) }, id);
+  const unnamed = count - 1 - others.length;
+  return element("li", { className: "card cause unexpected" },
+    element("div", { className: "heading" }, element("strong", {}, words), element("span", { className: "badge" }, owner.name)),
+    element("p", { className: "quiet" }, owner.evidence),
+    element("p", {}, "Cheapest case: ", link(first)),
+    others.length && element("details", {},
+      element("summary", { className: "quiet" }, `and ${counted(count - 1, "more case")}`),
+      ...others.map((id) => element("div", {}, link(id))),
+      unnamed && element("p", { className: "quiet" }, `and ${unnamed.toLocaleString("en")} others`)));
 }
 
 function findingCard({ title, lines, fails }) {
@@ -48,7 +60,7 @@ function matrixEntry(scope, cases) {
   const applicable = cases.length - counts.unsupported;
   const title = present.map((standing) => `${counts[standing]} ${standing}`).join(", ");
   const text = applicable ? `${SIGNS[present[0]]} ${counts.pass}/${applicable}` : "unsupported";
-  const link = element("a", { className: present[0], href: address(scope), title, ariaLabel: `${scope}: ${title}` }, text);
+  const link = element("a", { className: present[0] === "upstream" ? "pass" : present[0], href: address(scope), title, ariaLabel: `${scope}: ${title}` }, text);
   return element("td", {}, link);
 }
 
@@ -61,7 +73,7 @@ function backendCard({ name, subject, models, modes, environments }) {
   const cases = report.cases.filter((each) => within(each.id, name));
   const groups = Map.groupBy(cases, (each) => each.id.split("/", 3).join("/"));
   const counts = tally(cases);
-  const present = ["pass", "known", "unexpected", "missing", "unsupported"].filter((standing) => counts[standing]);
+  const present = ["pass", "upstream", "known", "unexpected", "missing", "unsupported"].filter((standing) => counts[standing]);
   const share = (standing) => {
     const part = element("span", { className: standing });
     part.style.flexGrow = counts[standing];
@@ -113,7 +125,7 @@ function caseBody(each) {
 }
 
 function caseRow(each, scope) {
-  const status = each.standing === "known" ? `known ${each.status}` : each.status;
+  const status = ["known", "upstream"].includes(each.standing) ? `known ${each.status}` : each.status;
   const gist = each.problem || each.gist;
   const name = scope && each.id !== scope ? each.id.slice(scope.length + 1) : each.id;
   const row = element("details", { className: "case", open: each.id === scope },
@@ -196,10 +208,12 @@ byId("about").textContent = [
   report.reports > 1 && counted(report.reports, "report"),
   report.started.replace("T", " ").replace("+00:00", " UTC"),
 ].filter(Boolean).join(" · ");
-byId("answers").append(...report.answers.map(answerCard));
-byId("findings").append(...report.findings.map(findingCard));
+byId("verdict").append(verdictCard(report.verdict));
+byId("causes").append(...report.causes.map(causeCard));
+byId("findings").append(...report.findings.filter((each) => each.fails).map(findingCard));
+byId("rest").append(...report.findings.filter((each) => !each.fails).map(findingCard));
 byId("backends").append(...report.backends.map(backendCard), element("p", { className: "quiet" },
-  "Passed/applicable cases over all dtypes: ✓\u00a0pass, !\u00a0known failure, ✕\u00a0unexpected, ?\u00a0missing."),
+  "Passed/applicable cases over all dtypes: ✓\u00a0nothing for the vendor to fix, !\u00a0known failure, ✕\u00a0unexpected, ?\u00a0missing."),
   ...report.tables.map(tableCard));
 byId("standing").append(...STANDINGS.map((standing) => element("option", { value: standing }, standing)));
 byId("search").oninput = byId("standing").onchange = showCases;

@@ -1,0 +1,1 @@
+"""Groups failures by what brings them about, and says whose that is."""

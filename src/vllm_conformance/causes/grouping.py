@@ -1,0 +1,2 @@
+def causes_in(reports):
+    return []
