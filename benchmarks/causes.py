@@ -18,6 +18,7 @@ from planted_faults import FAULTS
 from trials import bench
 
 from vllm_conformance import cli
+from vllm_conformance.causes.grouping import causes_in
 from vllm_conformance.planning.plan import plan
 from vllm_conformance.planning.selection import Selection
 from vllm_conformance.results.reader import read_report
@@ -25,7 +26,7 @@ from vllm_conformance.results.records import standing
 from vllm_conformance.session.context import case_of
 
 # A slice of `standard` that has every kind of check, and takes a minute.
-MODELS = ["qwen2", "bloom", "gemma2", "gpt_oss", "mixtral", "glm4_moe", "awq", "gptq", "llava", "bert-mean"]
+MODELS = ["gpt2", "bloom", "gemma2", "gpt_oss", "mixtral", "glm4_moe", "awq", "gptq", "llava", "bert-mean"]
 OF_LLAMA = {
     "eager": (
         "parity.* batch.[!m]* sampling.* mode.* recompile.first-[pl]* recompile.later-plain scheduling.field-* "
@@ -76,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="finished runs are kept here, and skipped")
     parser.add_argument(
-        "--every", type=int, default=5, help="take one fault in so many of those that the slice reaches"
+        "--every", type=int, default=8, help="take one fault in so many of those that the slice reaches"
     )
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--mixes", type=int, default=10, help="runs with two or three of those faults")
@@ -93,8 +94,6 @@ def main():
     counts = Counter()
     with bench():
         reports = [report_of(arguments.folder, planted) for planted in plantings]
-    from vllm_conformance.causes.grouping import causes_in
-
     for planted, report in zip(plantings, reports, strict=True):
         causes = causes_in([report])
         is_right = are_right(causes, [failing(report_of(arguments.folder, [name])) for name in planted])

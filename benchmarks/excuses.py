@@ -51,12 +51,14 @@ def serves(trials, case):
     return trials.run("", case.model, case.mode, [simplest])["cases"][simplest]["status"] in ("pass", "fail")
 
 
-def verdict(trials, fault, case):
+def verdict(trials, fault, case, tries_failing):
     if not serves(trials, case):
         return "the case does not get that far without the fault either"
     clean, without = standing(trials, "", case)
     if clean == "red" or without["status"] in ("crash", "blocked", "timeout", "unsupported"):
         return "the case does not get that far without the fault either"
+    if clean == "known" and not tries_failing:
+        return "not tried, as the case fails without the fault too"
     planted, _ = standing(trials, fault.name, case)
     if planted == "known":
         return "excused" if clean == "pass" else "vLLM's own fault fails the case with or without it"
@@ -67,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", metavar="FAULT", help="default: the whole catalogue")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="keep finished trials here, and skip them")
+    parser.add_argument("--every", type=int, default=4, help="of the cases that fail anyway, try one in so many")
     arguments = parser.parse_args()
     planned, verdicts, trials = defaultdict(list), defaultdict(list), Trials(arguments.keep)
     for case in map(CaseId.parse, nameable("cpu", usual_only=True)):
@@ -77,8 +80,8 @@ def main():
         served = [pair for pair in pairs if serves(trials, pair[0])]
         for (model, mode, _), own in groupby(served, lambda pair: (pair[0].model, pair[0].mode, pair[0].family)):
             trials.run("", model, mode, sorted({case.requirement for case, _ in own}))
-        for case, name in pairs:
-            verdicts[verdict(trials, FAULTS[name], case)].append(f"{name} on {case}")
+        for turn, (case, name) in enumerate(pairs):
+            verdicts[verdict(trials, FAULTS[name], case, not turn % arguments.every)].append(f"{name} on {case}")
     for words, plantings in sorted(verdicts.items()):
         print(f"{len(plantings)}: {words}")
     print(*verdicts["excused"], sep="\n")

@@ -1,5 +1,5 @@
 # The fixture plugin's checks are for the suite to run, and each rehearsal needs a stack of its own.
-collect_ignore = ["vendor", "rehearsal"]
+collect_ignore = ["vendor", "rehearsal", "stacks"]
 # These boot engines. Started first, they leave the quick files to fill the end of a run on two workers.
 SLOWEST_FIRST = (
     "planted_faults",
@@ -9,6 +9,7 @@ SLOWEST_FIRST = (
     "release_flow",
     "vendor_plugin",
     "caches",
+    "census",
     "long_models",
     "releases",
     "score_cache",

@@ -3,6 +3,7 @@
 import random
 
 from vllm_conformance.core.cases import CaseId
+from vllm_conformance.gate.rule import rule
 from vllm_conformance.results.ledger import Ledger
 
 LLAMA = "cpu/llama/eager/bfloat16/parity.logprobs"
@@ -103,3 +104,8 @@ def many_cases(count, backend="cpu"):
         if index % 50 == 49:
             fields |= {"status": "fail", "known": True, "reason": "kernel rounds early"}
         yield case(case_id, **fields)
+
+
+def ruling_on(report):
+    """As at the end of a run."""
+    return rule([report], some_shards=True)

@@ -5,13 +5,12 @@ import shutil
 import time
 
 import pytest
-from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, write_report
+from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, ruling_on, write_report
 from running import ROOT
 
 from vllm_conformance.cli import main
 from vllm_conformance.core.errors import Crash, OutOfTime, looking_into
 from vllm_conformance.core.unsupported import Reason, ruled_out
-from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.process import progress
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.reader import read_report
@@ -41,7 +40,7 @@ def unsupported(case_id, reason, *culprits):
 )
 def test_a_selected_core_family_must_be_proved_on_some_model(tmp_path, gate, reason, selection, shard, holds):
     write_report(tmp_path, [case(LLAMA_BATCH), unsupported(LLAMA, reason)], selection=selection, shard=shard)
-    assert judge_run(read_report(tmp_path)).holds is holds
+    assert ruling_on(read_report(tmp_path)).verdict.yes is holds
     assert ("the core family parity was proved on no model" not in gate(tmp_path)[1]) is holds
 
 

@@ -40,7 +40,7 @@ def whole(size):
 def assert_fails(result, *phrases):
     status, said = result
     assert status == 1
-    for phrase in ("No regression: does not hold", *phrases):
+    for phrase in ("May not ship: ", *phrases):
         assert phrase in said
 
 
@@ -49,7 +49,7 @@ def test_whole_shards_are_conformant_and_get_merged_views(gate, tmp_path):
     write_report("two", [case(MISTRAL)], shard=[2, 2], of_plan=whole(2))
     status, said = gate("two", "one", output=tmp_path / "merged")
     assert status == 0
-    assert "No regression: holds" in said
+    assert said.startswith("May ship: ")
     assert "Conformant: yes (2 of 2 cases passed, held to the whole standard profile)" in said
     for name in ("junit.xml", "report.html", "summary.md"):
         view = (tmp_path / "merged" / name).read_text(encoding="utf-8")
@@ -252,7 +252,7 @@ def test_the_baseline_names_what_changed(gate, was, now, heading, status):
         write_report(name, [case(MISTRAL), *changing])
     result, said = gate("new", baseline=["old"])
     assert result == status
-    assert f"{heading}:\n  {LLAMA}" in said if heading else LLAMA not in said
+    assert f"{heading}:\n  {LLAMA}" in said if heading else "Regressions" not in said
 
 
 def test_a_partial_baseline_is_refused(gate):

@@ -112,7 +112,7 @@ def test_a_run_that_could_not_start_supersedes_the_old_report_and_loses_nothing(
 
     assert command("gate", "absent", "--output=merged")[0] == 2
     assert "superseded" in (tmp_path / "merged" / "summary.md").read_text()
-    assert "No regression: holds" in (tmp_path / "merged" / "summary.md.superseded").read_text()
+    assert "**Holds, but" in (tmp_path / "merged" / "summary.md.superseded").read_text()
 
 
 def test_a_crash_that_passes_after_resuming_is_flaky(command):
@@ -181,7 +181,7 @@ def test_an_entry_with_a_scope_is_stale_when_all_of_that_passes(command, tmp_pat
     outcome, said = command("gate", "one", "--known-failures=known.toml")
     assert outcome == status, said
     assert ("nothing fails in the scope" in said) == bool(status)
-    assert said.count("known: rounds early") == bool(failing)
+    assert said.count(": rounds early: ") == bool(failing)
 
 
 def test_a_combination_that_kept_a_trigger_apart_does_not_clear_its_entry(tmp_path):

@@ -4,7 +4,17 @@ import os
 
 import pytest
 from browser import start_browser
-from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, cell, many_cases, write_report
+from report_builders import (
+    LLAMA,
+    LLAMA_BATCH,
+    LLAMA_COMPILED,
+    MISTRAL,
+    case,
+    cell,
+    environment,
+    many_cases,
+    write_report,
+)
 
 from vllm_conformance.cli.reports import gate
 from vllm_conformance.session.views import write_views
@@ -60,7 +70,7 @@ def test_the_matrix_opens_into_a_case(page, tmp_path):
     gate([tmp_path / "run"], output=tmp_path / "merged")
     page.open(tmp_path / "merged")
 
-    assert page.texts(".answer strong") == ["No regression: does not hold", "Conformant: no"]
+    assert page.texts(".answer strong") == ["May not ship:"]
     assert page.texts(".matrix a") == ["? 1/2", "✕ 0/1", "! 0/1"]
     page.one(".matrix a.unexpected").click()
     page.one("#timings summary").click()
@@ -136,3 +146,20 @@ def test_a_report_that_is_red_all_over_makes_a_small_page_that_lists_every_case(
     assert page.one("#count").text == "12,001 cases"
     page.open(tmp_path, f"#{LLAMA}")
     assert "Its details." in page.one(".message").text
+
+
+def test_the_causes_follow_the_verdict_and_a_fault_of_vllm_leaves_its_cell_green(page, tmp_path):
+    crash = {"clause": "It raised.", "place": "attn.py in run", "frame": "acme/attn.py:3 in run"}
+    crashed = [case(each, "crash", **crash) for each in (LLAMA, LLAMA_BATCH)]
+    upstream = case(MISTRAL, "fail", known=True, shipped=True, reason="rounds early", clause="It differs.")
+    write_report(tmp_path / "run", [*crashed, upstream], environments=[environment() | {"plugin_packages": ["acme"]}])
+    gate([tmp_path / "run"], output=tmp_path / "merged")
+    page.open(tmp_path / "merged")
+
+    assert page.one(".answer").text.startswith("May not ship: 1 new cause in 2 cases (1 the backend's)")
+    [cause] = page.all(".cause")
+    assert "llama: the engine crashes at attn.py in run" in cause.text
+    assert page.one(".answer").location["y"] < cause.location["y"] < page.one(".matrix").location["y"]
+    assert page.texts(".matrix a.pass") == ["✓ 0/1"]
+    page.one(".cause a").click()
+    assert page.one(".message").text == crashed[0]["message"]

@@ -5,11 +5,10 @@ import sys
 from unittest import mock
 
 import pytest
-from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, cell, drop_last_lines, write_report
+from report_builders import environment, LLAMA, LLAMA_BATCH, MISTRAL, case, cell, drop_last_lines, ruling_on, write_report
 
 from vllm_conformance import cli
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.results.ledger import Ledger, check_vacant
 from vllm_conformance.results.reader import MAX_REPORT_BYTES, finished_cases, read_report
 from vllm_conformance.session.views import write_views
@@ -112,13 +111,14 @@ def test_a_report_cut_at_any_byte_reads_fails_and_resumes(tmp_path):
     for length in range(len(whole) - 1):
         path.write_bytes(whole[:length])
         report = read_report(tmp_path)
-        assert not judge_run(report).holds, length
+        assert not ruling_on(report).verdict.yes, length
         if length >= plan_ends and length % 23 == 0:
             ledger = Ledger.resume(tmp_path)
+            ledger.write(environment())
             for case_id in sorted(set(ids) - finished_cases(report)):
                 ledger.write(case(case_id))
             ledger.close(False, {})
-            assert judge_run(read_report(tmp_path)).holds, length
+            assert ruling_on(read_report(tmp_path)).verdict.yes, length
 
 
 def test_resuming_with_another_plan_does_not_hold(tmp_path):
@@ -126,7 +126,7 @@ def test_resuming_with_another_plan_does_not_hold(tmp_path):
     ledger = Ledger.resume(tmp_path)
     ledger.write({"type": "plan", "cases": [LLAMA], "shard": None, "selection": {}})
     ledger.close(False, {})
-    assert judge_run(read_report(tmp_path)).lines == [f"{tmp_path}: the file holds more than one run"]
+    assert ruling_on(read_report(tmp_path)).objections == [f"Refused: {tmp_path}: the file holds more than one run"]
 
 
 def test_line_ends_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):

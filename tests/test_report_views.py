@@ -2,10 +2,9 @@ import io
 from xml.etree import ElementTree
 
 import pytest
-from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, drop_last_lines, write_report
+from report_builders import LLAMA, LLAMA_BATCH, LLAMA_COMPILED, MISTRAL, case, drop_last_lines, ruling_on, write_report
 
 from vllm_conformance.cli.reports import show
-from vllm_conformance.gate.verdict import judge_run
 from vllm_conformance.results.reader import read_report
 from vllm_conformance.session.views import write_views
 from vllm_conformance.views.matrix import markdown_matrix, terminal_matrix
@@ -39,16 +38,16 @@ def mixed(tmp_path):
     ],
 )
 def test_a_run_holds_when_nothing_is_unexpected(tmp_path, fields, holds):
-    verdict = judge_run(read_report(write_report(tmp_path, [case(MISTRAL), case(LLAMA, **fields)])))
-    assert verdict.holds is holds
-    assert any(LLAMA in line for line in verdict.lines) is not holds
+    ruling = ruling_on(read_report(write_report(tmp_path, [case(MISTRAL), case(LLAMA, **fields)])))
+    assert ruling.verdict.yes is holds
+    assert any(cause.cases[0]["id"] == LLAMA for cause in ruling.causes) is not holds
 
 
 @pytest.mark.parametrize("cases", [[], [case(LLAMA, "unsupported")], [case(LLAMA, "blocked", known=True)]])
 def test_a_run_that_proved_nothing_does_not_hold(tmp_path, cases):
-    verdict = judge_run(read_report(write_report(tmp_path, cases)))
-    assert not verdict.holds
-    assert "nothing was proved" in verdict.lines[0]
+    ruling = ruling_on(read_report(write_report(tmp_path, cases)))
+    assert not ruling.verdict.yes
+    assert "nothing was proved" in ruling.objections[-1]
 
 
 def test_the_terminal_matrix(mixed):
@@ -79,7 +78,7 @@ def test_junit_is_well_formed_and_red_where_the_verdict_is(mixed):
         ["error"],
     ]
     assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["5", "1", "1", "2"]
-    assert suite.find("*/failure").get("message") == "died <b> \ufffd \ufffd"
+    assert suite.find("*/failure").get("message").startswith("mistral: died <b> \ufffd \ufffd")
 
 
 def test_junit_fails_for_a_problem_that_belongs_to_no_case(tmp_path):

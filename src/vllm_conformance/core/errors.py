@@ -94,6 +94,8 @@ class SuiteError(Outcome):
 class Unproved(SuiteError):
     """The workload did not reach the behaviour that the check is about."""
 
+    kind = "unproved"
+
 
 class Unsupported(Outcome):
     """It comes from `core.unsupported.ruled_out`."""

@@ -16,7 +16,7 @@ from vllm_conformance.diagnosis.switches import Switchboard
 from vllm_conformance.diagnosis.traffic import Shrinker
 from vllm_conformance.diagnosis.trials import Bench
 from vllm_conformance.engine.http.calls import Exchange
-from vllm_conformance.pool.history import History
+from vllm_conformance.pool.history import CaseHistory
 from vllm_conformance.pool.pool import EnginePool
 from vllm_conformance.results.explanation import Culprit, Explanation
 from vllm_conformance.session.context import CONTEXT, case_of
@@ -50,7 +50,7 @@ class Explainer:
         if (case := case_of(pyfuncitem)) and str(case.id) != self.explanation.case and case.sharers:
             return (yield)  # It only shares the boot.
         self.tensors.parent.mkdir(parents=True, exist_ok=True)
-        pool.history = History(self.tensors)
+        pool.history = CaseHistory(self.tensors)
         try:
             result = yield
         except (Nonconformance, EngineFailure) as failure:

@@ -27,7 +27,7 @@ class Sent:
 
 
 @dataclass
-class History:
+class CaseHistory:
     # Where a worker saves the first wrong call of an operator.
     call_file: Path
     sent: list[Sent] = field(default_factory=list)

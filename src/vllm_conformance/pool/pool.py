@@ -36,7 +36,7 @@ from vllm_conformance.oracle.reference import Reference
 from vllm_conformance.planning.engine_arguments import Entry
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.pool.boot_record import boot_record
-from vllm_conformance.pool.history import History
+from vllm_conformance.pool.history import CaseHistory
 from vllm_conformance.pool.host import Host, absence
 from vllm_conformance.pool.running import Running
 from vllm_conformance.process.progress import Progress
@@ -93,7 +93,7 @@ class EnginePool:
         self._append_log: Callable[[str, str], None] | None = None
         self._log_sent = 0.0
         self.boots = 0
-        self.history: History | None = None
+        self.history: CaseHistory | None = None
 
     def stack(self) -> Stack:
         with self.progress.during("import", "importing vLLM") as waiting:

@@ -64,5 +64,5 @@ def with_outcome(case: dict[str, Any]) -> dict[str, Any]:
         found["place"] = f"{at[1].rpartition('/')[2]} in {at[2]}"
     if case["status"] == "unsupported":
         found["why"] = next((reason.why for reason, words in _REASONS.items() if words.match(first)), "")
-    found["shipped"] = case["known"] and "(docs/findings.md)" in (case.get("reason") or "")
+    found["shipped"] = "(docs/findings.md)" in (case.get("reason") or "")
     return case | found | size_of(case.get("measurements") or {})

@@ -10,8 +10,10 @@ from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import STANDINGS, Record, Standing, standing
 from vllm_conformance.results.text import markdown_text, printable
 
-_LEGEND = ("Each entry is the worst standing, then passed/applicable cases over all dtypes. "
-"A known fault of vLLM (upstream) counts against none.")
+_LEGEND = (
+    "Each entry is the worst standing, then passed/applicable cases over all dtypes. "
+    "A known fault of vLLM (upstream) counts against none."
+)
 _WORDS = {"unexpected": "FAIL", "missing": "MISSING", "known": "known", "pass": "pass", "upstream": "pass"}
 _MARKS = {"unexpected": "❌", "missing": "❓", "known": "⚠️", "pass": "✅", "upstream": "✅", "unsupported": "⚪"}
 

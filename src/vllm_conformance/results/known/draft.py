@@ -13,7 +13,7 @@ from vllm_conformance.results.records import FAILURES, Record
 from vllm_conformance.results.ruling import Cause
 from vllm_conformance.results.text import printable
 
-PLACEHOLDER = "TODO: say why, and link the issue"
+PLACEHOLDER = "TODO: say why, and link the issue."
 # An error may grow by this much with another seed or device before it counts as another fault.
 ROOM = 1.5
 
@@ -47,7 +47,7 @@ def _entry(words: str, cases: list[Record]) -> str:
     for size in ("error", "gap"):
         largest = max((case.get(size) or 0 for case in cases if case["status"] == "fail"), default=0)
         lines += [f"max_{size} = {ROOM * largest:.3g}"] if 0 < largest < UNBOUNDED else []
-    return "\n".join(["[[failure]]", *lines, f"reason = {_quoted(f'{words} ({PLACEHOLDER})')}"])
+    return "\n".join(["[[failure]]", *lines, f"reason = {_quoted(f'{PLACEHOLDER} {words}')}"])
 
 
 def _listed(texts: Sequence[str]) -> str:

@@ -1,0 +1,176 @@
+"""Traces wrong answers to their causes. One fault fails many checks, so it takes evidence to tell two apart."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from vllm_conformance.causes.groups import Group, Seen
+from vllm_conformance.causes.setting import LAYER, Setting
+
+# The plainest check of each kind of model.
+PLAIN = ("parity.", "quantization.parity", "pooling.alone", "multimodal.single")
+# A fault is taken to be in what some models share, once this share of them shows it.
+OF_ALL_MODELS, OF_A_MARK = 0.5, 0.75
+# An error that is under so many times its limit may well stay under it in a model that has the same fault.
+SUBTLE = 2.0
+# An operator that is wrong in this share of its calls is taken to be wrong in a tiny model too.
+BROADLY = 0.3
+# So many settings do not go wrong one by one.
+MOST_SETTINGS = 2
+
+
+def wrong_answers(
+    wrong: Sequence[Seen], operators: Sequence[Group], seen: Sequence[Seen], setting: Setting
+) -> list[Group]:
+    by_model = _by_models([*filter(_is_plain, wrong)], [*filter(_is_plain, seen)], setting)
+    rest = _left_by(by_model, wrong, _follows_the_model)
+
+    # What is left needs some traffic, some setting or some feature.
+    of_state = [each for each in rest if _has_numbers(each) and not (each.features or _is_of_sampler(each))]
+    checks = {each.id.requirement for each in of_state}
+    by_state = _by_models(of_state, [each for each in seen if each.id.requirement in checks], setting)
+    rest = _left_by(by_state, rest, _follows_state)
+
+    by_setting = _by_settings([each for each in rest if not each.features and _is_of_sampler(each)])
+    rest = _left_by(by_setting, rest, _follows_setting)
+
+    by_feature = _by_commonest(rest, lambda each: (_has_numbers(each) and each.features) or {each.case["clause"]})
+    return _with_operators([*by_model, *by_state, *by_setting, *by_feature], operators, setting)
+
+
+def _is_plain(each: Seen) -> bool:
+    return each.id.requirement.startswith(PLAIN)
+
+
+def _has_numbers(each: Seen) -> bool:
+    return bool(each.excess > 1 or each.case.get("gap") or each.case.get("kind") == "malformed")
+
+
+def _is_of_sampler(each: Seen) -> bool:
+    """It is about a sampling setting, and the model's own numbers were not found wrong."""
+    asks = each.id.requirement.startswith(("sampling.", "scheduling.field-", "scheduling.chunked-seed"))
+    return (each.excess <= 1 and bool(asks or each.fields)) or (asks and each.case.get("kind") == "malformed")
+
+
+def _sampler_is_proved_wrong(each: Seen) -> bool:
+    """Its logprobs are right, and rule its own tokens out."""
+    wrong = each.case.get("wrong_requests") or [()]
+    return bool(each.case.get("gap") and 0 < each.excess <= 1 and all("logprobs" in kinds for kinds in wrong))
+
+
+def _follows_the_model(each: Seen, group: Group) -> bool:
+    is_of_text = each.id.family in ("server", "structured") and not _has_numbers(each)
+    return not is_of_text and not _sampler_is_proved_wrong(each)
+
+
+def _follows_state(each: Seen, group: Group) -> bool:
+    """A fault that only one plain check sees is too narrow to reach an engine with a feature."""
+    is_wide = len({root.id.requirement for root in group.roots}) > 1
+    return is_wide and _follows_the_model(each, group)
+
+
+def _follows_setting(each: Seen, group: Group) -> bool:
+    shares_a_field = any(each.fields & root.fields for root in group.roots)
+    return each.excess <= 1 and (
+        shares_a_field
+        or any(each.case["clause"] == root.case["clause"] and not (each.fields and root.fields) for root in group.roots)
+    )
+
+
+def _left_by(groups: Sequence[Group], cases: Iterable[Seen], follows: Callable[[Seen, Group], bool]) -> list[Seen]:
+    """Offers each case to the group that failed in its cell, on its model, or on Llama."""
+    roots = {root: group for group in reversed(groups) for root in group.roots}
+    by_cell = {root.id.cell: group for root, group in roots.items()}
+    by_model = {root.id.model: group for root, group in roots.items()}
+    common = [group for group in groups if any(root.id.model == "llama" for root in group.roots)]
+    left = []
+    for each in (each for each in cases if each not in roots):
+        own = (by_cell.get(each.id.cell), by_model.get(each.id.model), *common)
+        if group := next((group for group in own if group and _may_reach(group, each) and follows(each, group)), None):
+            group.followers.append(each)
+        else:
+            left.append(each)
+    return left
+
+
+def _may_reach(group: Group, each: Seen) -> bool:
+    """A fault of compiled code does not reach eager."""
+    return each.id.mode != "eager" or group.is_in_eager
+
+
+def _by_models(wrong: Sequence[Seen], judged: Sequence[Seen], setting: Setting) -> list[Group]:
+    """As few marks as cover the models that fail. Those that fail in eager do not have a fault of compilation."""
+    of_model: defaultdict[str, list[Seen]] = defaultdict(list)
+    for each in wrong:
+        of_model[each.id.model].append(each)
+    in_eager = {model for model, own in of_model.items() if any(each.id.mode == "eager" for each in own)}
+    groups = []
+    for models in (in_eager, of_model.keys() - in_eager):
+        modes = {each.id.mode for model in models for each in of_model[model]}
+        tried = {each.id.model for each in judged if each.id.mode in modes}
+        subtle = {model for model in models if 0 < max(each.excess for each in of_model[model]) < SUBTLE}
+        for part in _covers(models, tried, subtle, setting):
+            groups.append(Group([each for model in sorted(part) for each in of_model[model]]))
+    return groups
+
+
+def _covers(failing: set[str], tried: set[str], subtle: set[str], setting: Setting) -> list[set[str]]:
+    if not failing or "llama" in failing or len(failing) > max(2, OF_ALL_MODELS * len(tried)):
+        # Llama has nothing that the others lack.
+        return [failing] if failing else []
+    having: defaultdict[str, set[str]] = defaultdict(set)
+    for model in tried:
+        for mark in setting.marks[model]:
+            having[mark].add(model)
+    sets = [having[mark] for mark in sorted(having) if len(having[mark] & failing) >= OF_A_MARK * len(having[mark])]
+    parts, left = [], {*failing}
+    while len(best := max((each & left for each in sets), key=len, default=set())) > 1:
+        parts.append(best)
+        left -= best
+    return [*parts, *filter(None, [left & subtle]), *({model} for model in sorted(left - subtle))]
+
+
+def _by_settings(wrong: Sequence[Seen]) -> list[Group]:
+    groups = _by_commonest([each for each in wrong if each.fields], lambda each: each.fields)
+    if not 0 < len(groups) <= MOST_SETTINGS:
+        return [Group([*wrong])] if wrong else []
+    # One whose wrong requests have nothing in common goes with a check of the same name, or else with the largest.
+    by_stem = {root.id.requirement.rpartition("-")[0]: group for group in reversed(groups) for root in group.roots}
+    for each in (each for each in wrong if not each.fields):
+        by_stem.get(each.id.requirement.rpartition("-")[0], groups[0]).roots.append(each)
+    return groups
+
+
+def _by_commonest(cases: Sequence[Seen], names_of: Callable[[Seen], set[str]]) -> list[Group]:
+    """Again and again, the name that most of the remaining cases have takes them."""
+    groups, left = [], {each: names_of(each) for each in cases}
+    while left:
+        [(name, _)] = Counter(name for names in left.values() for name in sorted(names)).most_common(1)
+        groups.append(Group([each for each, names in left.items() if name in names]))
+        left = {each: names for each, names in left.items() if name not in names}
+    return groups
+
+
+def _with_operators(groups: list[Group], operators: Sequence[Group], setting: Setting) -> list[Group]:
+    """An operator that is wrong at real shapes only is a cause of its own."""
+    apart = []
+    for wrong in operators:
+        shares = {
+            each: (each.case.get("measurements") or {}).get("share of calls that are wrong", 0) for each in wrong.roots
+        }
+        worst = max(shares, key=shares.__getitem__)
+        layers = {LAYER + name for name in worst.case.get("culprits") or ()}
+
+        def has_it(group: Group, layers: set[str] = layers, worst: Seen = worst) -> bool:
+            if worst.id.requirement == "kernel.lora":
+                return all("lora" in root.features for root in group.roots)
+            return any(layers & setting.marks[root.id.model] and not _is_of_sampler(root) for root in group.roots)
+
+        if shares[worst] >= BROADLY and (group := next(filter(has_it, groups), None)):
+            group.operator = group.operator or worst
+            group.followers += wrong.roots
+        else:
+            wrong.operator = worst
+            apart.append(wrong)
+    return [*groups, *apart]
