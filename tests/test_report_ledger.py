@@ -5,7 +5,17 @@ import sys
 from unittest import mock
 
 import pytest
-from report_builders import environment, LLAMA, LLAMA_BATCH, MISTRAL, case, cell, drop_last_lines, ruling_on, write_report
+from report_builders import (
+    LLAMA,
+    LLAMA_BATCH,
+    MISTRAL,
+    case,
+    cell,
+    drop_last_lines,
+    environment,
+    ruling_on,
+    write_report,
+)
 
 from vllm_conformance import cli
 from vllm_conformance.core.errors import UsageError

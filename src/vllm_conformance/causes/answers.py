@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -16,6 +17,8 @@ OF_ALL_MODELS, OF_A_MARK = 0.5, 0.75
 SUBTLE = 2.0
 # An operator that is wrong in this share of its calls is taken to be wrong in a tiny model too.
 BROADLY = 0.3
+# The most by which logprobs with some RMS error can put a wrong token ahead.
+GAP_PER_ERROR = 10
 # So many settings do not go wrong one by one.
 MOST_SETTINGS = 2
 
@@ -25,18 +28,37 @@ def wrong_answers(
 ) -> list[Group]:
     by_model = _by_models([*filter(_is_plain, wrong)], [*filter(_is_plain, seen)], setting)
     rest = _left_by(by_model, wrong, _follows_the_model)
+    # Where plain parity could not be judged, it may well be wrong too.
+    judged = {each.id.model for each in seen if _is_plain(each) and each.case["status"] in ("pass", "fail")}
+    for group in by_model[:1]:
+        unjudged = {each: None for each in rest if each.id.model not in judged and _follows_the_model(each, group)}
+        group.followers += unjudged
+        rest = [each for each in rest if each not in unjudged]
 
     # What is left needs some traffic, some setting or some feature.
-    of_state = [each for each in rest if _has_numbers(each) and not (each.features or _is_of_sampler(each))]
+    of_state = [each for each in rest if _is_measured_wrong(each) and not (each.features or _is_of_sampler(each))]
     checks = {each.id.requirement for each in of_state}
     by_state = _by_models(of_state, [each for each in seen if each.id.requirement in checks], setting)
     rest = _left_by(by_state, rest, _follows_state)
 
-    by_setting = _by_settings([each for each in rest if not each.features and _is_of_sampler(each)])
+    by_setting = _by_settings(
+        [each for each in rest if not each.features and _is_of_sampler(each) and _has_numbers(each)]
+    )
     rest = _left_by(by_setting, rest, _follows_setting)
 
-    by_feature = _by_commonest(rest, lambda each: (_has_numbers(each) and each.features) or {each.case["clause"]})
+    by_feature = _by_commonest(rest, _leads)
+    # Draws that depend on each other also skew the distribution.
+    of_draws = [group for group in by_feature if all(map(_is_of_sampler, group.roots)) and not group.roots[0].features]
+    for group in [group for group in by_setting if of_draws and not any(map(_is_measured_wrong, group.members))]:
+        of_draws[0].followers += group.members
+        by_setting.remove(group)
     return _with_operators([*by_model, *by_state, *by_setting, *by_feature], operators, setting)
+
+
+def _leads(each: Seen) -> set[str]:
+    if _has_numbers(each) and each.features:
+        return each.features
+    return {"seeds" if "seed" in each.id.requirement else "draws"} if _is_of_sampler(each) else {each.case["clause"]}
 
 
 def _is_plain(each: Seen) -> bool:
@@ -44,13 +66,20 @@ def _is_plain(each: Seen) -> bool:
 
 
 def _has_numbers(each: Seen) -> bool:
+    """Wrong logits could fail it so. They could not make a seed differ, or a text be cut in the wrong place."""
+    is_skewed = each.case.get("wrong_requests") or each.case.get("kind") == "skewed"
+    return _is_measured_wrong(each) or bool(is_skewed) or each.id.requirement.startswith("speculation.drafts")
+
+
+def _is_measured_wrong(each: Seen) -> bool:
     return bool(each.excess > 1 or each.case.get("gap") or each.case.get("kind") == "malformed")
 
 
 def _is_of_sampler(each: Seen) -> bool:
     """It is about a sampling setting, and the model's own numbers were not found wrong."""
     asks = each.id.requirement.startswith(("sampling.", "scheduling.field-", "scheduling.chunked-seed"))
-    return (each.excess <= 1 and bool(asks or each.fields)) or (asks and each.case.get("kind") == "malformed")
+    is_malformed = asks and each.case.get("kind") == "malformed"
+    return (each.excess <= 1 and bool(asks or each.fields)) or is_malformed or _sampler_is_proved_wrong(each)
 
 
 def _sampler_is_proved_wrong(each: Seen) -> bool:
@@ -60,21 +89,24 @@ def _sampler_is_proved_wrong(each: Seen) -> bool:
 
 
 def _follows_the_model(each: Seen, group: Group) -> bool:
-    is_of_text = each.id.family in ("server", "structured") and not _has_numbers(each)
-    return not is_of_text and not _sampler_is_proved_wrong(each)
+    error = max((root.case.get("error") or math.inf) for root in group.roots)
+    is_beyond = _is_of_sampler(each) and (each.case.get("gap") or 0) > GAP_PER_ERROR * error
+    return _has_numbers(each) and not is_beyond and not _sampler_is_proved_wrong(each)
 
 
 def _follows_state(each: Seen, group: Group) -> bool:
     """A fault that only one plain check sees is too narrow to reach an engine with a feature."""
     is_wide = len({root.id.requirement for root in group.roots}) > 1
-    return is_wide and _follows_the_model(each, group)
+    return is_wide and (_follows_the_model(each, group) or (_is_of_sampler(each) and not _has_numbers(each)))
 
 
 def _follows_setting(each: Seen, group: Group) -> bool:
-    shares_a_field = any(each.fields & root.fields for root in group.roots)
-    return each.excess <= 1 and (
-        shares_a_field
-        or any(each.case["clause"] == root.case["clause"] and not (each.fields and root.fields) for root in group.roots)
+    if not _has_numbers(each):
+        # A setting that reaches other requests upsets any check of a busy batch.
+        leaks = each.id.family == "scheduling" and any(root.case.get("gap") and not root.fields for root in group.roots)
+        return leaks or any(_stem(root) == _stem(each) for root in group.roots)
+    return each.excess <= 1 and any(
+        each.fields & root.fields or not (each.fields and root.fields) for root in group.roots
     )
 
 
@@ -133,13 +165,26 @@ def _covers(failing: set[str], tried: set[str], subtle: set[str], setting: Setti
 
 def _by_settings(wrong: Sequence[Seen]) -> list[Group]:
     groups = _by_commonest([each for each in wrong if each.fields], lambda each: each.fields)
-    if not 0 < len(groups) <= MOST_SETTINGS:
-        return [Group([*wrong])] if wrong else []
-    # One whose wrong requests have nothing in common goes with a check of the same name, or else with the largest.
-    by_stem = {root.id.requirement.rpartition("-")[0]: group for group in reversed(groups) for root in group.roots}
+    if len(groups) > MOST_SETTINGS:
+        return [Group([*wrong])]
+    # Checks come in pairs, with and without logprobs, and one of a pair may not say which requests were wrong.
+    by_stem = {_stem(root): group for group in reversed(groups) for root in group.roots}
+    others: list[Seen] = []
     for each in (each for each in wrong if not each.fields):
-        by_stem.get(each.id.requirement.rpartition("-")[0], groups[0]).roots.append(each)
-    return groups
+        is_mute = not each.case.get("wrong_requests") and each.case["clause"] in {
+            root.case["clause"] for group in groups for root in group.roots
+        }
+        own = by_stem.get(_stem(each)) or (groups[0] if is_mute else None)
+        (own.roots if own else others).append(each)
+    if not others:
+        return groups
+    # Where requests are wrong whatever they set, a lone case's setting is chance.
+    lone = [group for group in groups if len(group.roots) == 1]
+    return [*(group for group in groups if group not in lone), Group([*others, *(group.roots[0] for group in lone)])]
+
+
+def _stem(each: Seen) -> str:
+    return each.id.requirement.removesuffix("-logprobs").removesuffix("-tokens")
 
 
 def _by_commonest(cases: Sequence[Seen], names_of: Callable[[Seen], set[str]]) -> list[Group]:
@@ -160,17 +205,20 @@ def _with_operators(groups: list[Group], operators: Sequence[Group], setting: Se
             each: (each.case.get("measurements") or {}).get("share of calls that are wrong", 0) for each in wrong.roots
         }
         worst = max(shares, key=shares.__getitem__)
-        layers = {LAYER + name for name in worst.case.get("culprits") or ()}
-
-        def has_it(group: Group, layers: set[str] = layers, worst: Seen = worst) -> bool:
-            if worst.id.requirement == "kernel.lora":
-                return all("lora" in root.features for root in group.roots)
-            return any(layers & setting.marks[root.id.model] and not _is_of_sampler(root) for root in group.roots)
-
-        if shares[worst] >= BROADLY and (group := next(filter(has_it, groups), None)):
-            group.operator = group.operator or worst
+        explained = (group for group in groups if not group.operator and _runs(worst, group, setting))
+        if shares[worst] >= BROADLY and (group := next(explained, None)):
+            group.operator = worst
             group.followers += wrong.roots
         else:
             wrong.operator = worst
             apart.append(wrong)
     return [*groups, *apart]
+
+
+def _runs(operator: Seen, group: Group, setting: Setting) -> bool:
+    """Any layer can fail plain parity, and only attention can tell one batch or cache from another."""
+    if operator.id.requirement == "kernel.lora":
+        return all("lora" in root.features for root in group.roots)
+    layers = {LAYER + name for name in operator.case.get("culprits") or ()}
+    roots = (root for root in group.roots if root.excess > 1 and layers & setting.marks[root.id.model])
+    return any(_is_plain(root) or (LAYER + "Attention" in layers and not root.features) for root in roots)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -50,12 +51,12 @@ class Seen:
         own = ({FAMILY_OF.get(name, name) for name in each if name in FIELDS} for each in kinds)
         return set.intersection(*own) - {"aborts", "prompt-logprobs"}
 
-    @property
+    @cached_property
     def excess(self) -> float:
-        """Its error over its limit; 0 if none was measured."""
-        return (
-            float(self.case["error"] / self.case["limit"]) if self.case.get("error") and self.case.get("limit") else 0
-        )
+        """The largest of its errors over their limits; 0 if none was measured."""
+        measured = (self.case.get("measurements") or {}).items()
+        ratios = [math.inf if value is None else value for name, value in measured if name.endswith("error / limit")]
+        return float(max(ratios, default=(self.case.get("error") or 0) / (self.case.get("limit") or math.inf)))
 
 
 @dataclass(eq=False)

@@ -79,6 +79,12 @@ class Recompiled(Nonconformance):
     kind = "compiled"
 
 
+class Skewed(Nonconformance):
+    """Each sampled token is allowed, and together they are too unlikely."""
+
+    kind = "skewed"
+
+
 class OtherMode(Nonconformance):
     """The requests were not served in the mode that was asked for."""
 

@@ -36,7 +36,7 @@ class OutcomeRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     trigger: tuple[str, ...] | None = None
     # Of an unsupported case: the kind of its reason.
     why: str = ""
-    # Beyond its status: "compiled", "other-mode", "ignored", "malformed" or "unproved".
+    # Beyond its status: "compiled", "other-mode", "ignored", "malformed", "skewed" or "unproved".
     kind: str = ""
     # Of a crash: the innermost frame outside vLLM's plumbing, and the line that raised each exception.
     frame: str = ""

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vllm_conformance.core import evidence
-from vllm_conformance.core.errors import Malformed, Nonconformance
+from vllm_conformance.core.errors import Malformed, Nonconformance, Skewed
 from vllm_conformance.core.meetings import SHARED
 from vllm_conformance.core.outcome_record import bounded
 from vllm_conformance.core.traffic import Completion, Floats
@@ -256,7 +256,7 @@ def assert_distributed_right(audit: Audit) -> None:
     evidence.measure("tilt in standard deviations", abs(pooled.deviations))
     evidence.measure("smallest temperature error seen", pooled.temperature_error_seen)
     faults = [f"With {setting}: {fault}." for setting, tally in tallies.items() if (fault := tally.fault())]
-    require(not faults, "The sampled tokens do not follow the reference's distribution.", *faults)
+    require(not faults, "The sampled tokens do not follow the reference's distribution.", *faults, kind=Skewed)
     evidence.witness("tokens were drawn from a choice of several", pooled.information > 0)
 
 
@@ -267,6 +267,7 @@ def assert_each_distributed_right(audit: Audit) -> None:
         not faults,
         "The sampled tokens do not follow the reference's distribution.",
         *(f"In {completion}: {fault}." for completion, fault in faults[:4]),
+        kind=Skewed,
         wrong_requests=_kinds_of(completion for completion, _ in faults),
     )
 

@@ -40,8 +40,9 @@ def positions_in_16_bits():
     """The rotary op keeps 16 bits of a position."""
 
     @around(OPERATOR)
-    def _(original, layer, first, *args, **kwargs):
-        return original(layer, first % 2**16 if "Rotary" in type(layer).__name__ else first, *args, **kwargs)
+    def _(original, layer, *args, **kwargs):
+        is_rotary = args and "RotaryEmbedding" in type(layer).__name__
+        return original(layer, *((args[0] % 2**16, *args[1:]) if is_rotary else args), **kwargs)
 
 
 @fault("strides-ignored", "kernel.strided-norm", "kernel.strided-linear")

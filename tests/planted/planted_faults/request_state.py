@@ -40,7 +40,7 @@ def field_leaks(field):
 
     @before("vllm.v1.engine.llm_engine:LLMEngine.add_request")
     def _(engine, name, prompt, settings):
-        if getattr(settings, field) != UNSET[field]:
+        if getattr(settings, field, UNSET[field]) != UNSET[field]:
             last[0] = getattr(settings, field)
         elif last[0] != UNSET[field] and next(chances) % 3 == 0:
             setattr(settings, field, last[0])
