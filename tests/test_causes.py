@@ -59,7 +59,7 @@ def test_faults_of_two_designs_a_setting_and_a_feature_are_told_apart(tmp_path):
         return DIFFER if DESIGNS[model] else None
 
     assert sorted(cause.words.partition(":")[0] for cause in causes(tmp_path, failing)) == [
-        "every model with ALiBi (bloom)",
+        "bloom, which has ALiBi",
         "every model with a sliding window (gemma2, mistral)",
         "llama, for requests with top-k",
         "llama, with lora",

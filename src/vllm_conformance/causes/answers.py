@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,10 +16,14 @@ PLAIN = ("parity.", "quantization.parity", "pooling.alone", "multimodal.single")
 OF_ALL_MODELS, OF_A_MARK = 0.5, 0.75
 # An error that is under so many times its limit may well stay under it in a model that has the same fault.
 SUBTLE = 2.0
+# One that is so many times its limit, or so many times that of most models, is no slight inaccuracy.
+FAR_OFF = 8.0
 # An operator that is wrong in this share of its calls is taken to be wrong in a tiny model too.
 BROADLY = 0.3
 # The most by which logprobs with some RMS error can put a wrong token ahead.
 GAP_PER_ERROR = 10
+# A skewed distribution counts as a gap of this size.
+LEAST_SKEW = 3
 # So many settings do not go wrong one by one.
 MOST_SETTINGS = 2
 
@@ -26,10 +31,26 @@ MOST_SETTINGS = 2
 def wrong_answers(
     wrong: Sequence[Seen], operators: Sequence[Group], seen: Sequence[Seen], setting: Setting
 ) -> list[Group]:
-    by_model = _by_models([*filter(_is_plain, wrong)], [*filter(_is_plain, seen)], setting)
+    # Checks come in pairs, with and without logprobs. The one with them says more, so the other goes where it goes.
+    with_logprobs = {(each.id.cell, _stem(each)): each for each in wrong if each.id.requirement.endswith("-logprobs")}
+    pairs = {
+        each: with_logprobs.get((each.id.cell, _stem(each)))
+        for each in wrong
+        if each.id.requirement.endswith("-tokens")
+    }
+    twins = {each: twin for each, twin in pairs.items() if twin and not _is_beyond(each, [twin])}
+    groups = _traced([each for each in wrong if each not in twins], seen, setting)
+    group_of = {each: group for group in groups for each in group.members}
+    for each, twin in twins.items():
+        group_of[twin].followers.append(each)
+    return _with_operators(groups, operators, setting)
+
+
+def _traced(wrong: Sequence[Seen], seen: Sequence[Seen], setting: Setting) -> list[Group]:
+    by_model = _by_models([*filter(is_plain, wrong)], [*filter(is_plain, seen)], setting)
     rest = _left_by(by_model, wrong, _follows_the_model)
     # Where plain parity could not be judged, it may well be wrong too.
-    judged = {each.id.model for each in seen if _is_plain(each) and each.case["status"] in ("pass", "fail")}
+    judged = {each.id.model for each in seen if is_plain(each) and each.case["status"] in ("pass", "fail")}
     for group in by_model[:1]:
         unjudged = {each: None for each in rest if each.id.model not in judged and _follows_the_model(each, group)}
         group.followers += unjudged
@@ -52,7 +73,7 @@ def wrong_answers(
     for group in [group for group in by_setting if of_draws and not any(map(_is_measured_wrong, group.members))]:
         of_draws[0].followers += group.members
         by_setting.remove(group)
-    return _with_operators([*by_model, *by_state, *by_setting, *by_feature], operators, setting)
+    return [*by_model, *by_state, *by_setting, *by_feature]
 
 
 def _leads(each: Seen) -> set[str]:
@@ -61,7 +82,7 @@ def _leads(each: Seen) -> set[str]:
     return {"seeds" if "seed" in each.id.requirement else "draws"} if _is_of_sampler(each) else {each.case["clause"]}
 
 
-def _is_plain(each: Seen) -> bool:
+def is_plain(each: Seen) -> bool:
     return each.id.requirement.startswith(PLAIN)
 
 
@@ -88,10 +109,17 @@ def _sampler_is_proved_wrong(each: Seen) -> bool:
     return bool(each.case.get("gap") and 0 < each.excess <= 1 and all("logprobs" in kinds for kinds in wrong))
 
 
+def _is_beyond(each: Seen, wrong_logprobs: Sequence[Seen]) -> bool:
+    """The sampler errs by more than logprobs that are only a little off can explain."""
+    if not (_is_of_sampler(each) and all(1 < other.excess < FAR_OFF for other in wrong_logprobs)):
+        return False
+    gap = each.case.get("gap") or (LEAST_SKEW if each.case.get("kind") == "skewed" else 0)
+    return bool(gap > GAP_PER_ERROR * max(other.case.get("error") or math.inf for other in wrong_logprobs))
+
+
 def _follows_the_model(each: Seen, group: Group) -> bool:
-    error = max((root.case.get("error") or math.inf) for root in group.roots)
-    is_beyond = _is_of_sampler(each) and (each.case.get("gap") or 0) > GAP_PER_ERROR * error
-    return _has_numbers(each) and not is_beyond and not _sampler_is_proved_wrong(each)
+    own = [root for root in group.roots if root.id.model == each.id.model and root.excess] or group.roots
+    return _has_numbers(each) and not _is_beyond(each, own) and not _sampler_is_proved_wrong(each)
 
 
 def _follows_state(each: Seen, group: Group) -> bool:
@@ -141,8 +169,11 @@ def _by_models(wrong: Sequence[Seen], judged: Sequence[Seen], setting: Setting) 
     for models in (in_eager, of_model.keys() - in_eager):
         modes = {each.id.mode for model in models for each in of_model[model]}
         tried = {each.id.model for each in judged if each.id.mode in modes}
-        subtle = {model for model in models if 0 < max(each.excess for each in of_model[model]) < SUBTLE}
-        for part in _covers(models, tried, subtle, setting):
+        sizes = {model: max(each.excess for each in of_model[model]) for model in models}
+        subtle = {model for model in models if 0 < sizes[model] < SUBTLE}
+        usual = statistics.median(sizes.values()) if len(sizes) > 3 else 0
+        far = {model for model in models if 0 < usual < FAR_OFF and sizes[model] > FAR_OFF * usual}
+        for part in (*_covers(models - far, tried, subtle, setting), *_covers(far, tried, set(), setting)):
             groups.append(Group([each for model in sorted(part) for each in of_model[model]]))
     return groups
 
@@ -155,7 +186,7 @@ def _covers(failing: set[str], tried: set[str], subtle: set[str], setting: Setti
     for model in tried:
         for mark in setting.marks[model]:
             having[mark].add(model)
-    sets = [having[mark] for mark in sorted(having) if len(having[mark] & failing) >= OF_A_MARK * len(having[mark])]
+    sets = [having[mark] for mark in sorted(having) if _fits(having[mark], failing, subtle)]
     parts, left = [], {*failing}
     while len(best := max((each & left for each in sets), key=len, default=set())) > 1:
         parts.append(best)
@@ -163,19 +194,19 @@ def _covers(failing: set[str], tried: set[str], subtle: set[str], setting: Setti
     return [*parts, *filter(None, [left & subtle]), *({model} for model in sorted(left - subtle))]
 
 
+def _fits(having: set[str], failing: set[str], subtle: set[str]) -> bool:
+    return having <= failing or (having & failing <= subtle and len(having & failing) >= OF_A_MARK * len(having))
+
+
 def _by_settings(wrong: Sequence[Seen]) -> list[Group]:
     groups = _by_commonest([each for each in wrong if each.fields], lambda each: each.fields)
     if len(groups) > MOST_SETTINGS:
         return [Group([*wrong])]
-    # Checks come in pairs, with and without logprobs, and one of a pair may not say which requests were wrong.
-    by_stem = {_stem(root): group for group in reversed(groups) for root in group.roots}
+    # Some checks judge all their requests together, and do not say which were wrong.
+    sampled = next((group for group in groups if any("temperature" in root.fields for root in group.roots)), None)
     others: list[Seen] = []
     for each in (each for each in wrong if not each.fields):
-        is_mute = not each.case.get("wrong_requests") and each.case["clause"] in {
-            root.case["clause"] for group in groups for root in group.roots
-        }
-        own = by_stem.get(_stem(each)) or (groups[0] if is_mute else None)
-        (own.roots if own else others).append(each)
+        (sampled.roots if sampled and not each.case.get("wrong_requests") else others).append(each)
     if not others:
         return groups
     # Where requests are wrong whatever they set, a lone case's setting is chance.
@@ -206,7 +237,9 @@ def _with_operators(groups: list[Group], operators: Sequence[Group], setting: Se
         }
         worst = max(shares, key=shares.__getitem__)
         explained = (group for group in groups if not group.operator and _runs(worst, group, setting))
-        if shares[worst] >= BROADLY and (group := next(explained, None)):
+        # Attention is fed through the engine's own runner, at lengths that tiny models have too.
+        is_broad = shares[worst] >= BROADLY or "attention" in worst.id.requirement
+        if is_broad and (group := next(explained, None)):
             group.operator = worst
             group.followers += wrong.roots
         else:
@@ -221,4 +254,4 @@ def _runs(operator: Seen, group: Group, setting: Setting) -> bool:
         return all("lora" in root.features for root in group.roots)
     layers = {LAYER + name for name in operator.case.get("culprits") or ()}
     roots = (root for root in group.roots if root.excess > 1 and layers & setting.marks[root.id.model])
-    return any(_is_plain(root) or (LAYER + "Attention" in layers and not root.features) for root in roots)
+    return any(is_plain(root) or (LAYER + "Attention" in layers and not root.features) for root in roots)

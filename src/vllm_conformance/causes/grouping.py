@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from vllm_conformance.causes.answers import wrong_answers
+from vllm_conformance.causes.answers import is_plain, wrong_answers
 from vllm_conformance.causes.groups import Group, Seen
 from vllm_conformance.causes.owners import owner_of
 from vllm_conformance.causes.setting import Setting
@@ -40,6 +40,7 @@ def _groups(seen: Sequence[Seen], setting: Setting) -> list[Group]:
         alike[_symptom(each)].append(each)
     errors, answers, operators = (alike.pop(name, []) for name in ("error", "answer", "operator"))
     groups = [
+        *_sharing(alike.pop("ends", []), _sites),
         *_sharing(alike.pop("compiled", []), lambda each: each.case.get("culprits") or [""]),
         *_sharing(alike.pop("ignored", []), lambda each: [each.case["clause"], each.engine]),
         *map(Group, alike.values()),
@@ -63,7 +64,7 @@ def _symptom(seen: Seen) -> Hashable:
     if status == "pass" or case.get("flaky"):
         return "entry", case.get("problem")
     if status in ("crash", "blocked"):
-        return "ends", case.get("frame") or case.get("place") or (case["clause"], *case.get("origins", ()))
+        return "ends"
     if status == "timeout":
         return "hangs", case["clause"]
     if status == "error":
@@ -73,6 +74,13 @@ def _symptom(seen: Seen) -> Hashable:
     if seen.id.family in NOT_OF_NUMBERS:
         return seen.id.family, None if case.get("culprits") else case["clause"]
     return "operator" if seen.id.family == "kernel" else "answer"
+
+
+def _sites(seen: Seen) -> list[Hashable]:
+    """An engine that cannot serve plain requests may have overwritten its memory, and then ends anywhere."""
+    case = seen.case
+    line = case.get("frame") or case.get("place") or (case["clause"], *case.get("origins", ()))
+    return [line, *([seen.engine] if is_plain(seen) else [])]
 
 
 def _sharing(cases: Iterable[Seen], names_of: Callable[[Seen], Iterable[Hashable]]) -> Iterator[Group]:

@@ -60,7 +60,7 @@ def _models(failing: set[str], passing: set[str], setting: Setting) -> str:
     names = some_of(sorted(failing, key=lambda model: (model != "llama", model)), 3)
     if marks:
         has = f"a {marks[0].removeprefix(LAYER)}" if LAYER in marks[0] else DESIGNS.get(marks[0], marks[0])
-        return f"every model with {has} ({names})"
+        return f"every model with {has} ({names})" if len(failing) > 1 else f"{names}, which has {has}"
     return f"every model but {some_of(sorted(passing), 3)}" if len(failing) > max(3, len(passing)) else names
 
 

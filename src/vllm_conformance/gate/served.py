@@ -24,10 +24,12 @@ def implementations(reports: Sequence[Report]) -> list[str]:
 def libraries(reports: Sequence[Report]) -> Iterator[str]:
     versions: defaultdict[str, dict[str, str]] = defaultdict(dict)
     layers: defaultdict[str, list[LayerCode]] = defaultdict(list)
+    plugins: defaultdict[str, set[str]] = defaultdict(set)
     failed = []
     for report in reports:
         for environment in (each for each in report.environments if each.get("backend")):
             versions[environment["backend"]] |= (environment.get("identity") or {}).get("libraries") or {}
+            plugins[environment["backend"]].update(environment.get("plugin_packages") or ())
         for (cell, _), census in report.censuses.items():
             # Only a layer that was seen to run, and for which a backend can choose, says anything.
             seen = (each for each in census.layers.values() if each.operators is not None)
@@ -37,6 +39,8 @@ def libraries(reports: Sequence[Report]) -> Iterator[str]:
         if own := versions[backend]:
             yield f"{backend}: libraries {', '.join(f'{name} {version}' for name, version in sorted(own.items()))}"
         if total := len(layers[backend]):
+            if idle := sorted(plugins[backend] - own.keys()):
+                yield f"{backend}: no layer or operator came from the installed plugin {', '.join(idle)}"
             by_library = Counter(name for layer in layers[backend] for name in layer.libraries)
             parts = ", ".join(f"{name} {count / total:.0%}" for name, count in by_library.most_common())
             share = sum(bool(layer.libraries) for layer in layers[backend]) / total
