@@ -73,6 +73,25 @@ def test_decode(engine, reference, workloads):
         assert_served_right([entry])
 
 
+UNLIKE = {
+    "groups": Setup.of([features.THREADS], large=True),
+    "one-cache": Setup.of([features.THREADS, features.ONE_CACHE], large=True),
+}
+
+
+def has_two_kinds_of_attention(scope):
+    kinds = scope.model.recipe.config.get("layer_types", ()) if scope.model.recipe else ()
+    return {*kinds} == {"sliding_attention", "full_attention"}
+
+
+@requirement("unlike-layers", variants=UNLIKE, setup=UNLIKE, where=has_two_kinds_of_attention, inside=True)
+def test_unlike_layers(engine, reference, workloads):
+    """Where layers differ in their window or their heads, work that is split over threads MUST use each layer's own."""
+    text, settings = workloads.tokens(min(2000, workloads.longest - 32)), workloads.logprobs()
+    for lengths in ([len(text)], [len(text) // 2, 300, 7]):
+        assert_served_right(reference.audit(engine.generate([Request(text[:cut], 32, **settings) for cut in lengths])))
+
+
 def large_batches(engine, workloads, **settings):
     facts = engine.facts
     most = min(facts.asked["max_num_seqs"], (facts.kv_cache_blocks or ROWS[-1] + 1) - 1)

@@ -144,7 +144,7 @@ def test_mode(engine, reference, workloads):
     )
 
 
-@requirement("head", setup=features.LORA_ON_HEAD, where=lambda scope: scope.model.name == "llama")
+@requirement("head", setup=features.LORA_ON_HEAD, where=lambda scope: scope.model.name in ("llama", "qwen3_5-cached"))
 def test_head(engine, reference, workloads):
     """An adapter MUST act on the output layer too."""
     batch = [reference.adapter("head", 85, 85, adapts_head=True), None]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vllm_conformance.api import (
     IMAGE_SIZES,
+    Feature,
     Mistake,
     Run,
     Setup,
@@ -11,6 +12,7 @@ from vllm_conformance.api import (
     completions_of,
     features,
     for_models_that_are,
+    require,
     requirement,
     witness,
     witness_exposes,
@@ -18,7 +20,16 @@ from vllm_conformance.api import (
 )
 
 SEES = for_models_that_are("vision")
+# Where a release has this switch, a request cannot say how its images are decoded without it.
+TRUSTS = "trust_request_mm_kwargs"
 IMAGE_SERVER = Setup("image-server", served=True)
+TRUSTING = Feature(
+    "trusting",
+    lambda plain: {TRUSTS: True} if plain.takes(TRUSTS) else {},
+    # A server does not show it, and without it refuses the check's requests.
+    took_effect=lambda facts: True,
+)
+TRUSTING_SERVER = Setup.of([TRUSTING], served=True)
 RACES = 20
 
 
@@ -97,6 +108,21 @@ def test_encoder_cache(engine, reference, pictures):
     served_right(engine, reference, requests)
 
 
+@requirement("chat", where=SEES, inside=True)
+def test_chat(engine, pictures):
+    """`LLM.chat` MUST make the same tokens of a conversation with images as the model's processor and the server do."""
+    for count in (1, 2):
+        call = pictures.call(*(pictures.new() for _ in range(count)))
+        made = engine.inside.prompt_of_chat(call.messages)
+        require(
+            made == call.request.prompt,
+            "LLM.chat made other tokens of a conversation.",
+            f"The engine is wrong: it has {len(made)} that begin {made[:4]}, "
+            f"and the processor {len(call.request.prompt)} that begin {call.request.prompt[:4]}.",
+        )
+        witness("the conversation became tokens", made)
+
+
 def assert_answered_right(server, reference, batches):
     replies = [reply for calls in batches for reply in server.send(calls)]
     completions = [done for row, reply in enumerate(replies) for done in completions_of(reply, row)]
@@ -109,6 +135,12 @@ def test_server(server, reference, pictures):
     shown = [[pictures.new(size) for size in IMAGE_SIZES[count : 2 * count]] for count in (1, 2, 3)]
     batches = [[pictures.call(*each, stream=stream) for each in shown] for stream in (False, True)]
     assert_answered_right(server, reference, batches)
+
+
+@requirement("server-backgrounds", where=SEES, setup=TRUSTING_SERVER)
+def test_server_backgrounds(server, reference, pictures):
+    """An image that is sent again, to be decoded in another way, MUST NOT be served from a cache."""
+    assert_answered_right(server, reference, [[call] for call in pictures.on_backgrounds((255, 255, 255), (0, 0, 0))])
 
 
 @requirement("server-race", where=SEES, setup=IMAGE_SERVER)

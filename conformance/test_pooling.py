@@ -97,6 +97,16 @@ def test_chunked(engine, reference, workloads):
     witness("a prompt was split", len(run.results[0].request.prompt) > chunk)
 
 
+@requirement("preempted", where=IN_PARTS, needs=["preemption"], inside=True)
+def test_preempted(engine, reference, workloads):
+    """A prompt that is sent back to wait between two of its chunks MUST give the vectors that it gives undisturbed."""
+    skip_text_and_image(engine)
+    engine.require_enabled("chunked-prefill")
+    long = [request(engine, workloads, 2 * engine.facts.prefill_chunk + 7) for _ in range(2)]
+    [run] = assert_pooled_right(engine, reference, [[*long, *unequal(engine, workloads)]], resets=(1, 5))
+    witness("a prompt was split", len(run.results[0].request.prompt) > engine.facts.prefill_chunk)
+
+
 @requirement("cached", where=IN_PARTS, inside=True)
 def test_cached(engine, reference, workloads):
     """A prompt whose prefix was served before MUST give the vector that it gives cold."""

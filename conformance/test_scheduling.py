@@ -10,10 +10,13 @@ from vllm_conformance.api import (
     Reason,
     Request,
     Setup,
+    Stage,
     assert_each_distributed_right,
+    assert_edges_handled,
     assert_seeds_keep_repeating,
     assert_seeds_repeat,
     assert_served_right,
+    edges,
     explore,
     features,
     ignored_option,
@@ -352,7 +355,8 @@ def test_compile_cache(engine, reference, workloads):
         "The first boot saved nothing in the compile cache.",
         "The engine is wrong, unless the environment turns the cache off: the second boot has nothing to load.",
     )
-    same = engine.boot.again().generate(requests)
+    # No compiled code can depend on where a user keeps their settings.
+    same = engine.boot.again({"XDG_CONFIG_HOME": reference.new_folder()}).generate(requests)
     assert_served_right(reference.audit(same))
     loaded = sum(rank.models_loaded for rank in engine.facts.ranks)
     measure("compiled models loaded from the cache", loaded)
@@ -363,6 +367,42 @@ def test_compile_cache(engine, reference, workloads):
     )
     pairs = zip(other.completions, changed.completions, strict=True)
     witness("the other configuration computes something else", any(a.tokens != b.tokens for a, b in pairs))
+
+
+def assert_handled(engine, reference, workloads, own):
+    neighbours = [workloads.request(length, 8, **workloads.logprobs()) for length in (3, 30)]
+    assert_edges_handled(engine.generate, reference, own, neighbours)
+
+
+LIMITS = {"length": edges.of_length, "vocabulary": edges.of_vocabulary, "settings": edges.of_settings}
+
+
+@requirement(
+    "limit", variants=LIMITS, inside=True, stage=Stage.MAY_END_ENGINE, where=lambda scope: bool(scope.model.recipe)
+)
+def test_limit(engine, reference, workloads, variant):
+    """Up to a limit a request MUST be served right. Past it, it MUST be served right or refused, and harm no other."""
+    assert_handled(engine, reference, workloads, list(LIMITS[variant](workloads, engine.facts)))
+
+
+CONFLICTS = dict.fromkeys(("stop", "eos", "ban"), features.PLAIN)
+CONFLICTS |= dict.fromkeys(("short-constraint", "masked-constraint"), features.TEXT)
+
+
+@requirement(
+    "conflict",
+    variants=CONFLICTS,
+    setup=CONFLICTS,
+    needs=["allowed-token-ids"],
+    inside=True,
+    stage=Stage.MAY_END_ENGINE,
+)
+def test_conflict(engine, reference, workloads, variant):
+    """A request whose fields leave no token to choose MUST be refused or end early, and never get a forbidden token."""
+    own = edges.in_conflict(workloads, reference.vocabulary, next(iter(engine.checkpoint.eos), 0))
+    if variant not in own:
+        raise ruled_out(Reason.MODEL, "a tokenizer that can spell the request")
+    assert_handled(engine, reference, workloads, [own[variant]])
 
 
 @requirement("explore")

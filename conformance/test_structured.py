@@ -31,7 +31,7 @@ from vllm_conformance.api import (
     witness_exposes,
 )
 
-TEXT = Setup("text", reads_text=True)
+TEXT = features.TEXT
 # With a grammar engine named, vLLM refuses what that one cannot enforce. By default it falls back to another.
 NAMED = {
     feature.name: Setup(feature.name, reads_text=True, features=(feature,))

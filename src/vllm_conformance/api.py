@@ -27,6 +27,7 @@ from vllm_conformance.oracle.assertions import (
 )
 from vllm_conformance.oracle.beams import search_beams
 from vllm_conformance.oracle.drafts import assert_drafts_right, has_enough_drafts
+from vllm_conformance.oracle.edges import assert_edges_handled
 from vllm_conformance.oracle.grammar import breach
 from vllm_conformance.oracle.operators import assert_operator_right
 from vllm_conformance.oracle.processing import Mistake
@@ -47,6 +48,7 @@ from vllm_conformance.planning.features import Feature, Setup, ignored_option
 from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
 from vllm_conformance.scan import scan_paths
+from vllm_conformance.workloads import edges
 from vllm_conformance.workloads.bad_requests import bad_requests, odd_requests
 from vllm_conformance.workloads.builder import FORMS
 from vllm_conformance.workloads.exploration import explore
@@ -80,6 +82,7 @@ __all__ = [
     "assert_distributed_right",
     "assert_drafts_right",
     "assert_each_distributed_right",
+    "assert_edges_handled",
     "assert_every_rank_served",
     "assert_logprobs_match",
     "assert_mode_ran",
@@ -100,6 +103,7 @@ __all__ = [
     "combinations",
     "completions_of",
     "deployments",
+    "edges",
     "explore",
     "features",
     "for_models_that_are",

@@ -58,7 +58,10 @@ def wrong_answers(
 def _leads(each: Seen) -> set[str]:
     if _has_numbers(each) and each.features:
         return each.features
-    return {"seeds" if "seed" in each.id.requirement else "draws"} if _is_of_sampler(each) else {each.case["clause"]}
+    if _is_of_sampler(each):
+        return {"seeds" if "seed" in each.id.requirement else "draws"}
+    # A clause that names culprits differs with them.
+    return {each.id.requirement.partition("-")[0] if each.case.get("culprits") else each.case["clause"]}
 
 
 def _is_plain(each: Seen) -> bool:

@@ -9,7 +9,7 @@ CORE_FAMILIES = ("parity", "dispatch", "batch", "sampling", "recompile", "mode")
 FAMILIES = (
     *CORE_FAMILIES,
     *("scheduling", "lora", "speculation", "parallel", "server", "context", "latency", "structured", "quantization"),
-    *("multimodal", "pooling", "transfer", "combination", "kernel"),
+    *("multimodal", "pooling", "transfer", "combination", "kernel", "endurance"),
 )
 # Requirements that only an option plans.
 OPTIONAL = ("scheduling.explore", "scheduling.replay")

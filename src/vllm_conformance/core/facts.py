@@ -35,7 +35,7 @@ class Stack:
     device_ids: tuple[str, ...] = ()
     # In bytes; 0 where the platform does not say.
     device_memory: int = 0
-    # The names that an engine takes; empty for an endpoint.
+    # The names that an engine or its server takes; empty for an endpoint.
     engine_arguments: frozenset[str] = frozenset()
     # How many `logprobs` and `prompt_logprobs` vLLM's own warmup asks for; empty where it does not say.
     warmed_logprobs: dict[str, int] = field(default_factory=dict)
@@ -92,6 +92,8 @@ class Rank:
     # The classes that serve its quantised layers.
     quantized_kernels: tuple[str, ...] = ()
     custom_ops: tuple[str, ...] = ()
+    # Those that torch computes with on the host.
+    threads: int = 0
     # The source files of the model's modules.
     model_files: tuple[str, ...] = ()
     # The model asks vLLM not to save it once compiled.

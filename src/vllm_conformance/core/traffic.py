@@ -21,7 +21,7 @@ Ints = NDArray[np.integer[Any]]
 LOGPROBS = 20
 # The server's spelling of a logprob of minus infinity.
 MASKED = -9999.0
-# The finish reason of a request whose constraint the engine did not accept.
+# The finish reason of a request that the engine did not accept.
 REFUSED = "refused"
 
 
@@ -114,6 +114,8 @@ class Request:
     embeddings: bytes | None = None
     # vLLM's `kv_transfer_params`, as JSON.
     kv_transfer: str | None = None
+    # A refusal is an answer to be judged, and no crash.
+    may_be_refused: bool = False
 
     def __post_init__(self) -> None:
         # A check may give any sequence, or a dict of biases as vLLM takes it.
@@ -162,8 +164,19 @@ class Request:
 
 
 _KINDS = {"abort_after": "aborts", "adapter": ADAPTERS, "embeddings": EMBEDDED, "structured_outputs": CONSTRAINTS}
-_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer")
+_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer", "may_be_refused")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A request at or past a limit."""
+
+    what: str
+    request: Request
+    # What it must be served as, if it is served. None if no answer could be right.
+    meant: Request | None
+    must_be_served: bool = False
 
 
 @dataclass(frozen=True)

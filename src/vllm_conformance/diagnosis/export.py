@@ -124,7 +124,7 @@ class Exporter:
                 for each in batch.requests
             ]
             task = {"tokens": "token_embed", "classify": "classify"}.get(checkpoint.pooling, "embed")
-            return {"task": task, "keep_prefixes": batch.keep_prefixes, "requests": vectors}
+            return {"task": task, "keep_prefixes": batch.keep_prefixes, "resets": batch.resets, "requests": vectors}
         requests = [self._request(request) for request in batch.requests]
         for request in requests if "encoder-decoder" in checkpoint.traits else ():
             request["audio"] = [audio.clip(request["prompt"]).tolist(), audio.SAMPLING_RATE]

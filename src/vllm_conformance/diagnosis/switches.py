@@ -40,7 +40,7 @@ class Switchboard:
             if spec.mode.name != spec.backend.baseline:
                 self._bisect("compiler pass", facts.compiler_passes, lambda off: _passes_off(attempt, off))
         variables = list(self._bench.pool.stack().switches)
-        self._bisect("variable", variables, lambda off: attempt.with_spec(unset=tuple(off)))
+        self._bisect("variable", variables, lambda off: attempt.with_spec(variables=dict.fromkeys(off)))
         for name, changed in _single_switches(attempt, facts):
             self._try(name, changed)
         if first_mode == spec.backend.baseline != spec.backend.default_mode:

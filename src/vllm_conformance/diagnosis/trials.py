@@ -75,7 +75,7 @@ class Bench:
     def engine(self, attempt: Attempt) -> Handle:
         """The pool knows an engine by its name, so each configuration gets a new one."""
         spec = attempt.spec
-        identity = (spec.name, spec.unset, spec.setup.features, dict(attempt.overrides))
+        identity = (spec.name, spec.variables, spec.setup.features, dict(attempt.overrides))
         if not (known := next((engine for each, engine in self._engines if each == identity), None)):
             setup = replace(spec.setup, name=f"{spec.setup.name}{SIBLING}{len(self._engines)}", served=False)
             known = Handle(self.pool, replace(spec, setup=setup), attempt.overrides)
@@ -87,7 +87,7 @@ class Bench:
         _ = engine.facts
         for batch in attempt.batches:
             run = (
-                engine.pool(batch.requests, keep_prefixes=batch.keep_prefixes)
+                engine.pool(batch.requests, keep_prefixes=batch.keep_prefixes, resets=batch.resets)
                 if isinstance(batch, Pool)
                 else engine.generate(
                     batch.requests, draw=batch.draw, keep_prefixes=batch.keep_prefixes, resets=batch.resets

@@ -76,6 +76,21 @@ class Pool(Question[PoolingRun]):
     requests: list[PoolingRequest]
     watch: bool = False
     keep_prefixes: bool = False
+    resets: tuple[int, ...] = ()
+
+
+class Chat(Question[tuple[int, ...]]):
+    """The prompt that `LLM.chat` makes of a conversation."""
+
+    messages: list[dict[str, Any]]
+
+
+class BootAgain(Question[None]):
+    """In the same process."""
+
+
+class Holdings(Question[dict[str, int]]):
+    """What the engine's process and its ranks hold together, by kind."""
 
 
 class SortArguments(Question[GivenArguments]):
@@ -210,6 +225,10 @@ class RoundsInputs(RankQuestion[bool]):
     pass
 
 
+class HoldingsOnRank(RankQuestion[tuple[int, dict[str, int]]]):
+    """With the id of the rank's process, which may be the engine's own."""
+
+
 class StartTrialPass(RankQuestion[None]):
     wrapped: bool
 
@@ -244,6 +263,9 @@ EngineQuestion = (
     | RemoveAdapter
     | TryWrapping
     | TakeCensus
+    | BootAgain
+    | Chat
+    | Holdings
     | ProbeQuestion
 )
 WorkerQuestion = (
@@ -259,4 +281,5 @@ WorkerQuestion = (
     | EndTrial
     | BeginCensus
     | EndCensus
+    | HoldingsOnRank
 )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_conformance.core.facts import EngineFacts
+from vllm_conformance.engine.protocol import BootAgain
 from vllm_conformance.handles.handle import Handle
 from vllm_conformance.handles.inside import Inside
 from vllm_conformance.models.checkpoint import Checkpoint
@@ -81,10 +82,19 @@ class Boots:
         assert backend.baseline
         return Engine(Handle(handle.engines, replace(handle.spec, mode=backend.mode(backend.baseline))))
 
-    def again(self, **engine_args: Any) -> Engine:
+    def again(self, variables: Mapping[str, str] = {}, /, **engine_args: Any) -> Engine:
         self._handle.require_inside()
         self._handle.engines.retire()
-        return Engine(Handle(self._handle.engines, self._handle.spec, engine_args, self._handle.runs))
+        return Engine(
+            Handle(
+                self._handle.engines, replace(self._handle.spec, variables=variables), engine_args, self._handle.runs
+            )
+        )
+
+    def in_its_process(self) -> None:
+        """Shut the engine down, and boot another like it in the same process."""
+        self._handle.census()
+        self._handle.ask(BootAgain())
 
     @contextmanager
     def beside(self, **engine_args: Any) -> Iterator[Engine]:

@@ -169,10 +169,15 @@ class Handle:
         return run
 
     def pool(
-        self, requests: Sequence[PoolingRequest], *, watch: bool = False, keep_prefixes: bool = False
+        self,
+        requests: Sequence[PoolingRequest],
+        *,
+        watch: bool = False,
+        keep_prefixes: bool = False,
+        resets: Sequence[int] = (),
     ) -> PoolingRun:
         self._require_watchable(watch)
-        workload = protocol.Pool(list(requests), watch, keep_prefixes)
+        workload = protocol.Pool(list(requests), watch, keep_prefixes, tuple(resets))
         return self._remembered(workload, lambda: self.ask(workload))
 
     def _require_watchable(self, watch: bool) -> None:

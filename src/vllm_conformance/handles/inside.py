@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_conformance.core.census import Census
 from vllm_conformance.core.errors import Crash, SuiteError
@@ -62,6 +63,13 @@ class Inside:
         if (census := self._handle.census()).failure:
             raise SuiteError("The census could not be taken.", census.failure)
         return census
+
+    def prompt_of_chat(self, messages: list[dict[str, Any]]) -> tuple[int, ...]:
+        return self._handle.ask(protocol.Chat(messages))
+
+    def holdings(self) -> dict[str, int]:
+        """The blocks, tensors, objects, files and threads that the engine holds."""
+        return self._handle.ask(protocol.Holdings())
 
     def graph_breaks(self) -> list[Compilation]:
         return self._handle.ask(protocol.GraphBreaks())[0]

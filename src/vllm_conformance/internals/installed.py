@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import platform
+import re
 import sys
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
@@ -126,11 +127,16 @@ def argument_fields() -> dict[str, Any]:
     }
 
 
+def server_arguments() -> frozenset[str]:
+    """Read from the source, as importing the server takes seconds."""
+    sources = Path(vllm.__file__).with_name("entrypoints").glob("*/cli_args.py")
+    return frozenset(name for file in sources for name in re.findall(r"^    (\w+): ", file.read_text(), re.MULTILINE))
+
+
 def server_command() -> tuple[str, ...]:
     """What follows `python -m`."""
-    sources = Path(vllm.__file__).with_name("entrypoints").glob("*/cli_args.py")
     # Since 0.30, /inference/v1/generate is off unless it is asked for.
-    routes = ["--enable-scale-out"] if any(b"enable_scale_out" in file.read_bytes() for file in sources) else []
+    routes = ["--enable-scale-out"] if "enable_scale_out" in server_arguments() else []
     if any(distributions(name="vllm")):
         return ("vllm.entrypoints.cli.main", "serve", "{model}", *routes)
     # `vllm serve` dies in a build that is distributed under another name.

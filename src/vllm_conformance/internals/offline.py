@@ -123,7 +123,7 @@ class OfflineEngine:
         return self.config.kv_transfer_config is not None
 
     def add(self, name: str, request: Request) -> bool:
-        """False if vLLM does not accept the request's constraint, which it need not."""
+        """False if vLLM refuses a request that it need not accept, such as one with a constraint."""
         adapter = request.adapter
         lora = adapter and LoRARequest(adapter.name, adapter.id, adapter.path, load_inplace=adapter.reload)
         self._start_with(request.prompt)
@@ -134,11 +134,15 @@ class OfflineEngine:
         try:
             self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
         except (ValueError, VLLMValidationError) as refusal:
-            if not request.structured_outputs:
+            if not (request.structured_outputs or request.may_be_refused):
                 raise
-            print(f"vLLM refused {request.structured_outputs}: {refusal}")
+            print(f"vLLM refused {request.structured_outputs or request}: {refusal}")
             return False
         return True
+
+    def prompt_of_chat(self, messages: list[Any]) -> tuple[int, ...]:
+        [output] = self._llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+        return tuple(output.prompt_token_ids or ())
 
     def add_for_pooling(self, name: str, request: PoolingRequest) -> None:
         pair = None
@@ -207,6 +211,12 @@ class OfflineEngine:
 
     def reload_weights(self, folder: str) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+    def blocks_in_use(self) -> int:
+        """Of the KV cache. A cached prefix that no request holds counts as free."""
+        assert self._core
+        blocks = self._core.scheduler.kv_cache_manager.block_pool
+        return int(blocks.num_gpu_blocks - blocks.get_num_free_blocks())
 
     def counters(self) -> dict[str, float]:
         metrics = self._llm.get_metrics()

@@ -133,8 +133,8 @@ class Reference:
             found["decode"] = np.take_along_axis(log_softmax(scores.output.exact), completion.logprobs.ids, axis=1)
         return found
 
-    def picture(self, seed: int, width: int, height: int) -> Picture:
-        return self._client.ask(self._model, DrawPicture(seed, width, height))
+    def picture(self, seed: int, width: int, height: int, upper_half: tuple[int, ...] = ()) -> Picture:
+        return self._client.ask(self._model, DrawPicture(seed, width, height, upper_half))
 
     def tokenize_with_images(self, pngs: Sequence[bytes], text: str) -> tuple[int, ...]:
         return self._client.ask(self._model, TokenizeWithImages(tuple(pngs), text))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from vllm_conformance.core.facts import CacheGroups, EngineFacts
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.planning.deployments import TWO_RANKS as TWO_RANKS
+from vllm_conformance.planning.features import PLAIN as PLAIN
 from vllm_conformance.planning.features import Arguments, Feature, PlainEngine, Setup
 from vllm_conformance.reference.protocol import DraftingMethod, RoundKeysAndValues
 
@@ -184,5 +185,19 @@ PROMPT_EMBEDDINGS = Feature(
     needs=("prompt-embeddings",),
 )
 
+# A host's kernels split their work only if they have several threads. Waiting ones must not spin on a small host.
+THREADS = Feature(
+    "threads",
+    {},
+    took_effect=lambda facts: all(rank.threads >= 4 or rank.device_type != "cpu" for rank in facts.ranks),
+    env={"OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"},
+)
+ONE_CACHE = Feature(
+    "one-cache",
+    {"disable_hybrid_kv_cache_manager": True},
+    took_effect=lambda facts: len(_groups(facts).growing) == 1 and not _groups(facts).fixed,
+)
+
 # Set-ups that checks of more than one family share.
+TEXT = Setup("text", reads_text=True)
 SERVER = Setup("server", served=True, reads_text=True)

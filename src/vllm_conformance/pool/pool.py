@@ -22,7 +22,6 @@ from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, OutOfT
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.core.places import INTRODUCTION, innermost_frame, thrown_in
-from vllm_conformance.core.tables import without
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.driver import Driver, Launch
@@ -203,7 +202,7 @@ class EnginePool:
             defaults, switches = (
                 filled_in(declared, arguments["model"]) for declared in (spec.declared_variables, switches)
             )
-            environment = defaults | without(self.environment, dict.fromkeys(spec.unset)) | switches | FORCED
+            environment = defaults | self._callers(spec) | switches | FORCED
             environment["VC_GRAPH_TAG"] = graph_tag(environment, stack.device)
             empty_in = own if spec.setup.cold else self._scratch if self.settings.empty_caches else None
             environment |= self._caches.variables(stack.build, vllm_root, empty_in)
@@ -223,7 +222,7 @@ class EnginePool:
                     fixed = {name: value for name, value in read if not re.search("{(model|port)}", value)}
                     launcher = (
                         self._host.bare()
-                        if spec.unset
+                        if None in spec.variables.values()
                         else self._host.launcher_for(backend, bool(switches), fixed, waiting)
                     )
             with self.progress.during("devices", f"waiting for a free {backend.name} device") as waiting:
@@ -247,6 +246,9 @@ class EnginePool:
             return Running(
                 spec, driver, resources.pop_all(), ranks, reportable(environment, {*defaults, *switches, *NAMES})
             )
+
+    def _callers(self, spec: EngineSpec) -> dict[str, str]:
+        return {name: value for name, value in {**self.environment, **spec.variables}.items() if value is not None}
 
     def _launch(self, spec: EngineSpec, launcher: Launcher, environment: Mapping[str, str], log: Path) -> Launch:
         timeouts = (self.settings.boot_timeout, self.settings.step_timeout)

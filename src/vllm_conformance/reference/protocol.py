@@ -100,6 +100,7 @@ class DrawPicture(Question[Picture]):
     seed: int
     width: int
     height: int
+    upper_half: tuple[int, ...] = ()
 
 
 class TokenizeWithImages(Question[tuple[int, ...]]):

@@ -37,8 +37,8 @@ class EngineSpec:
     # The user's arguments.
     given: GivenArguments = field(default_factory=GivenArguments)
     profile: str = "standard"
-    # The caller's variables that it does not get.
-    unset: tuple[str, ...] = ()
+    # Changes to the caller's variables. None takes one away.
+    variables: Mapping[str, str | None] = field(default_factory=dict)
 
     @property
     def cell(self) -> str:

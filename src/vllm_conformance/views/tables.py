@@ -46,6 +46,7 @@ SUPPORT = {
     "Images": "multimodal.[!e]* multimodal.encoder-*",
     "Prompt embeddings": "multimodal.embeddings*",
     "Pooling models": "pooling.*",
+    "Long service": "endurance.*",
     "Operators at real shapes": "kernel.*",
 }
 _MARKS = {"wrong": "❌", "right": "✅", "refused": "⚪"}

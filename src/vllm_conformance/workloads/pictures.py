@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from vllm_conformance.core.traffic import Images, Request
@@ -20,7 +21,7 @@ SIZES = ((112, 112), (224, 56), (56, 168), (30, 30), (150, 97), (201, 215))
 class Illustrating(Protocol):
     @property
     def vocabulary(self) -> Vocabulary: ...
-    def picture(self, seed: int, width: int, height: int) -> Picture: ...
+    def picture(self, seed: int, width: int, height: int, upper_half: tuple[int, ...] = ()) -> Picture: ...
     def tokenize_with_images(self, pngs: Sequence[bytes], text: str) -> tuple[int, ...]: ...
 
 
@@ -56,3 +57,13 @@ class Pictures:
         prompt = self._reference.tokenize_with_images(pngs, text)
         request = Request(prompt, 12, images=Images(pngs, ()), **self._workloads.logprobs())
         return Call(request, "chat", stream, [{"role": "user", "content": content}])
+
+    def on_backgrounds(self, *colours: tuple[int, int, int]) -> list[Call]:
+        """One half-transparent image under one text, to be put on each colour. The reference gets it so."""
+        seed = self._workloads.between(0, 2**31 - 1)
+        sent, calls = self.call(self._reference.picture(seed, *SIZES[0], (128, 128, 128, 0))), []
+        for colour in colours:
+            seen = Images((self._reference.picture(seed, *SIZES[0], colour).png,), ())
+            call = replace(sent, request=replace(sent.request, images=seen))
+            calls.append(call.with_options(media_io_kwargs={"image": {"rgba_background_color": colour}}))
+        return calls

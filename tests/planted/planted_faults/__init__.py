@@ -30,6 +30,7 @@ AREAS = (
     "structured",
     "server",
     "operational",
+    "endurance",
     "gaudi",
 )
 for area in AREAS:

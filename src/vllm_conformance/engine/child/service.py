@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
+import os
 import pickle
+from collections import Counter
 from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.facts import EngineFacts, WrappingTrial
@@ -17,6 +22,7 @@ from vllm_conformance.engine import protocol
 from vllm_conformance.engine.child import census
 from vllm_conformance.engine.child.asking import AskedEngine
 from vllm_conformance.engine.child.blame import crash_or_own_fault
+from vllm_conformance.engine.child.holdings import holdings
 from vllm_conformance.engine.child.stepping import drive, pool
 from vllm_conformance.internals import changes
 from vllm_conformance.internals.in_force import in_force
@@ -27,17 +33,31 @@ from vllm_conformance.process.service import Service
 class EngineService(Service):
     questions = protocol.EngineQuestion
     _engine: AskedEngine
+    _boot: protocol.Boot
 
     def answer(self, question: protocol.EngineQuestion) -> object:
         match question:
             case protocol.Boot():
+                self._boot = question
                 return self.boot(question)
+            case protocol.BootAgain():
+                self._engine.shut_down()
+                del self._engine
+                gc.collect()
+                self.boot(structs.replace(self._boot, forked_ranks=0))
+                return None
+            case protocol.Chat(messages):
+                return self._engine.prompt_of_chat(messages)
+            case protocol.Holdings():
+                by_process = dict(self._engine.ask_ranks(protocol.HoldingsOnRank()))
+                by_process |= {} if os.getpid() in by_process else {os.getpid(): holdings()}
+                return {**sum(map(Counter, by_process.values()), Counter()), "blocks": self._engine.blocks_in_use()}
             case protocol.Generate():
                 return self.generate(question)
-            case protocol.Pool(requests, watch, keep_prefixes):
+            case protocol.Pool(requests, watch, keep_prefixes, resets):
                 if not keep_prefixes:
                     self._engine.forget_prefixes()
-                return pool(self._engine, requests, watch, self.beat)
+                return pool(self._engine, requests, watch, self.beat, resets)
             case protocol.Sleep(level):
                 return self._engine.sleep_and_wake(level)
             case protocol.ReloadWeights(folder):

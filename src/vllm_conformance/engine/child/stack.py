@@ -68,7 +68,7 @@ def inspect_stack() -> Stack:
         server_command=installed.server_command(),
         device_ids=ids,
         device_memory=installed.device_memory(),
-        engine_arguments=frozenset(installed.argument_fields()),
+        engine_arguments=frozenset(installed.argument_fields()) | installed.server_arguments(),
         warmed_logprobs=installed.warmed_logprobs(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),

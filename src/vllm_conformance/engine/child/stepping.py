@@ -139,13 +139,21 @@ def drive(
     return Run(completions, tuple(steps), engine.counted_since_asked())
 
 
-def pool(engine: AskedEngine, requests: Sequence[PoolingRequest], watch: bool, beat: Callable[[], None]) -> PoolingRun:
+def pool(
+    engine: AskedEngine,
+    requests: Sequence[PoolingRequest],
+    watch: bool,
+    beat: Callable[[], None],
+    resets: Sequence[int] = (),
+) -> PoolingRun:
     run_number, idle = next(_run_numbers), 0
     for row, request in enumerate(requests):
         engine.add_for_pooling(f"{run_number}.{row}", request)
     done: dict[int, Pooled] = {}
     steps: list[Step] = []
     while live := len(requests) - len(done):
+        if len(steps) in resets:
+            engine.forget_prefixes(of_running_requests=True)
         results, seconds, signals = _step(engine, watch)
         for result in results:
             row = int(result.request_id.partition(".")[2])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cProfile
+import os
 import pkgutil
 import traceback
 from collections import Counter
@@ -11,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
+
+import torch
 
 from vllm_conformance.core.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
 from vllm_conformance.core.places import Thrown
@@ -21,6 +24,7 @@ from vllm_conformance.engine.child.attention import samples_of
 from vllm_conformance.engine.child.blame import crash_or_own_fault
 from vllm_conformance.engine.child.capture import Capture
 from vllm_conformance.engine.child.counting import Counting
+from vllm_conformance.engine.child.holdings import holdings
 from vllm_conformance.engine.child.samples import measured
 from vllm_conformance.engine.child.taps import Taps
 from vllm_conformance.engine.child.wrapping_trial import Trial
@@ -90,6 +94,8 @@ class Agent:
                 return self.layers()
             case protocol.RoundsInputs():
                 return ranks.rounds_inputs(self._model())
+            case protocol.HoldingsOnRank():
+                return os.getpid(), holdings()
             case protocol.GraphBreaks():
                 return dynamo.graph_breaks()
             case protocol.EndCensus(phases):
@@ -140,6 +146,7 @@ class Agent:
             *ranks.compiled_models_saved_and_loaded(),
             runner=_class_name(ranks.runner_of(self._worker)),
             attention_backends=ranks.attention_backends(self._worker),
+            threads=torch.get_num_threads(),
             unattached=unattached,
         )
         try:

@@ -93,7 +93,9 @@ def _sees(config: Any) -> bool:
 def _save_tokenizer(config: Any, identity: str, reads_text: bool, folder: Path) -> None:
     size = config.get_text_config().vocab_size
     if _sees(config):
-        tokenizer = tokenizing.text_tokenizer(size - len(vision.design_of(config).tokens), identity)
+        tokenizer = tokenizing.text_tokenizer(
+            size - len(vision.design_of(config).tokens), identity, config.model_type == "llava"
+        )
         vision.processor_for(config, tokenizer).save_pretrained(folder)
     else:
         in_bytes = reads_text or config.model_type in ALWAYS_BYTE_LEVEL

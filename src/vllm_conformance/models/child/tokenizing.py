@@ -8,7 +8,7 @@ from itertools import chain, count, islice, product
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from vllm_conformance.models.vocabulary import Vocabulary
@@ -33,7 +33,7 @@ def word_tokenizer(size: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="t002")
 
 
-def text_tokenizer(size: int, identity: str) -> Any:
+def text_tokenizer(size: int, identity: str, adds_start: bool = False) -> Any:
     """Byte-level BPE with a chat template. Token 0 names the checkpoint, so that a server can say which it has."""
     specials = [f"<|{identity}|>", *SPECIALS]
     single = [*specials, *BYTE_AS_LETTER.values()]
@@ -45,6 +45,10 @@ def text_tokenizer(size: int, identity: str) -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(specials)
+    if adds_start:  # As many real ones do, though their template has that token too.
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", specials.index("<s>"))]
+        )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )

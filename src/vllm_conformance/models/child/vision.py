@@ -17,10 +17,14 @@ from vllm_conformance.core.errors import UsageError
 SQUARE = 5
 
 
-def seeded_png(seed: int, width: int, height: int) -> bytes:
+def seeded_png(seed: int, width: int, height: int, upper_half: Sequence[int] = ()) -> bytes:
+    """The upper half may be given one colour, as RGB or as RGBA."""
     squares = np.random.default_rng(seed).integers(0, 256, (-(-height // SQUARE), -(-width // SQUARE), 3), np.uint8)
     # A colour of its own, or an average over patches would be the same for every image.
     pixels = (squares // 2 + squares[0, 0] // 2).repeat(SQUARE, 0).repeat(SQUARE, 1)[:height, :width]
+    if upper_half:
+        pixels = np.dstack([pixels, np.full((height, width), 255, np.uint8)])[..., : len(upper_half)]
+        pixels[: height // 2] = upper_half
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 

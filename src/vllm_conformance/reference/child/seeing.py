@@ -14,8 +14,8 @@ from vllm_conformance.reference.protocol import Picture
 MARKS = ("mm_token_type_ids", "token_type_ids")
 
 
-def picture(processor: Any, seed: int, width: int, height: int) -> Picture:
-    png = vision.seeded_png(seed, width, height)
+def picture(processor: Any, seed: int, width: int, height: int, upper_half: Sequence[int]) -> Picture:
+    png = vision.seeded_png(seed, width, height, upper_half)
     if not hasattr(processor, "image_token"):  # It embeds an image by itself, with no text around it.
         return Picture(png, (), ())
     marker = vision.marker(processor)

@@ -70,8 +70,8 @@ class ReferenceService(Service):
                 return self.score(passages, conditions)
             case ScorePooling(requests, dtype):
                 return self.score_pooling(requests, dtype)
-            case DrawPicture(seed, width, height):
-                return seeing.picture(self._processor(), seed, width, height)
+            case DrawPicture(seed, width, height, upper_half):
+                return seeing.picture(self._processor(), seed, width, height, upper_half)
             case TokenizeWithImages(pngs, text):
                 return seeing.conversation(self._processor(), pngs, text)
             case Embed(tokens):
