@@ -21,6 +21,7 @@ NO_FALLBACK = re.compile("does not dispatch through the Transformers attention i
 NO_KERNEL = re.compile(
     r"\S+ quantization is currently not supported in \w+|Failed to find a kernel that can implement the [\w ]+"
     r"|(?:The quantization method \S+|Quantization scheme) is not supported for the current GPU"
+    r"|\w+ MoE backend \S+ does not support the deployment configuration"
     r"|No [\w ]+ MoE backend supports|GPTQ group activation ordering \S+ is no longer supported"
     r"|torch\.\w+ is not supported for quantization method \w+"
 )
