@@ -1,7 +1,4 @@
-"""Runs clean vLLM under many seeds of weights and workloads, and prints how near each model came to a limit.
-
-Each model runs alone, so `sampling` takes both its full and its small samples.
-"""
+"""Runs clean vLLM under many seeds of weights and workloads, and prints how near each model came to a limit."""
 
 import argparse
 import contextlib

@@ -203,17 +203,19 @@ def _fits(having: set[str], failing: set[str], subtle: set[str]) -> bool:
 
 def _by_settings(wrong: Sequence[Seen]) -> list[Group]:
     groups = _by_commonest([each for each in wrong if each.fields], lambda each: each.fields)
-    if len(groups) > MOST_SETTINGS:
-        return [Group([*wrong])]
+    # A setting that fails only in a busy batch may be one of many that are mixed up there.
+    in_churn = [group for group in groups if all(root.id.family != "sampling" for root in group.roots)]
+    mixed_up = in_churn if len(in_churn) > MOST_SETTINGS else []
+    groups = [group for group in groups if group not in mixed_up]
     # Some checks judge all their requests together, and do not say which were wrong.
     sampled = next((group for group in groups if any("temperature" in root.fields for root in group.roots)), None)
-    others: list[Seen] = []
+    others = [root for group in mixed_up for root in group.roots]
     for each in (each for each in wrong if not each.fields):
         (sampled.roots if sampled and not each.case.get("wrong_requests") else others).append(each)
     if not others:
         return groups
     # Where requests are wrong whatever they set, a lone case's setting is chance.
-    lone = [group for group in groups if len(group.roots) == 1]
+    lone = [group for group in groups if len(group.roots) == 1 and group in in_churn]
     return [*(group for group in groups if group not in lone), Group([*others, *(group.roots[0] for group in lone)])]
 
 

@@ -29,7 +29,7 @@ def callers_switches(sources: Mapping[str, Path]) -> dict[str, str | None]:
         is_plain = HARMLESS.match(name) or PLAIN_VALUE.fullmatch(value) or {*re.split("[ ,]", value)} <= words
         return bool(is_plain) and not is_secret(name, value)
 
-    values = switches_in({name: os.environ[name] for name in sorted(read)})
+    values = switches_in({name: os.environ[name] for name in sorted(read) if not name.endswith("_VERSION")})
     return {name: value if is_shown(name, value) else None for name, value in values.items()}
 
 

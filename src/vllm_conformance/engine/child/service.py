@@ -41,7 +41,7 @@ class EngineService(Service):
                 self._boot = question
                 return self.boot(question)
             case protocol.BootAgain():
-                self._engine.shut_down()
+                self.close()
                 del self._engine
                 gc.collect()
                 self.boot(structs.replace(self._boot, forked_ranks=0))
