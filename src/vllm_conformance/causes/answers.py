@@ -24,8 +24,8 @@ BROADLY = 0.3
 GAP_PER_ERROR = 10
 # A skewed distribution counts as a gap of this size.
 LEAST_SKEW = 3
-# So many settings do not go wrong one by one.
-MOST_SETTINGS = 2
+# More settings than this do not go wrong one by one, and more checks of images do not fail for another reason.
+MOST_BY_CHANCE = 2
 
 
 def wrong_answers(
@@ -58,8 +58,10 @@ def _traced(wrong: Sequence[Seen], seen: Sequence[Seen], setting: Setting) -> li
 
     # What is left needs some traffic, some setting or some feature.
     of_state = [each for each in rest if _is_measured_wrong(each) and not (each.features or _is_of_sampler(each))]
-    checks = {each.id.requirement for each in of_state}
-    by_state = _by_models(of_state, [each for each in seen if each.id.requirement in checks], setting)
+    of_images = [each for each in of_state if each.id.family == "multimodal"]
+    is_of_images = len({each.id.requirement for each in of_images}) > MOST_BY_CHANCE
+    parts = [[each for each in of_state if each not in of_images], of_images] if is_of_images else [of_state]
+    by_state = [group for part in parts for group in _by_models(part, _same_checks(part, seen), setting)]
     rest = _left_by(by_state, rest, _follows_state)
 
     by_setting = _by_settings(
@@ -76,11 +78,16 @@ def _traced(wrong: Sequence[Seen], seen: Sequence[Seen], setting: Setting) -> li
     return [*by_model, *by_state, *by_setting, *by_feature]
 
 
+def _same_checks(wrong: Sequence[Seen], seen: Sequence[Seen]) -> list[Seen]:
+    checks = {each.id.requirement for each in wrong}
+    return [each for each in seen if each.id.requirement in checks]
+
+
 def _leads(each: Seen) -> set[str]:
     if _has_numbers(each) and each.features:
         return each.features
     if _is_of_sampler(each):
-        return {"seeds" if "seed" in each.id.requirement else "draws"}
+        return {"seeds" if "seed" in each.id.requirement else "draws", each.case["clause"]}
     # A clause that names culprits differs with them.
     return {each.id.requirement.partition("-")[0] if each.case.get("culprits") else each.case["clause"]}
 
@@ -102,7 +109,7 @@ def _is_measured_wrong(each: Seen) -> bool:
 def _is_of_sampler(each: Seen) -> bool:
     """It is about a sampling setting, and the model's own numbers were not found wrong."""
     asks = each.id.requirement.startswith(("sampling.", "scheduling.field-", "scheduling.chunked-seed"))
-    is_malformed = asks and each.case.get("kind") == "malformed"
+    is_malformed = each.case.get("kind") == "malformed" and (asks or each.id.family == "scheduling")
     return (each.excess <= 1 and bool(asks or each.fields)) or is_malformed or _sampler_is_proved_wrong(each)
 
 
@@ -205,7 +212,7 @@ def _by_settings(wrong: Sequence[Seen]) -> list[Group]:
     groups = _by_commonest([each for each in wrong if each.fields], lambda each: each.fields)
     # A setting that fails only in a busy batch may be one of many that are mixed up there.
     in_churn = [group for group in groups if all(root.id.family != "sampling" for root in group.roots)]
-    mixed_up = in_churn if len(in_churn) > MOST_SETTINGS else []
+    mixed_up = in_churn if len(in_churn) > MOST_BY_CHANCE else []
     groups = [group for group in groups if group not in mixed_up]
     # Some checks judge all their requests together, and do not say which were wrong.
     sampled = next((group for group in groups if any("temperature" in root.fields for root in group.roots)), None)

@@ -50,9 +50,10 @@ def _groups(seen: Sequence[Seen], setting: Setting) -> list[Group]:
     ]
     # A check may be unable to prove its point on an engine that is broken already.
     by_engine = {each.engine: group for group in groups for each in group.members if each.case["status"] != "pass"}
+    only = groups[0] if len(groups) == 1 else None
     unexplained: defaultdict[Hashable, list[Seen]] = defaultdict(list)
     for each in errors:
-        if each.case.get("kind") == "unproved" and (group := by_engine.get(each.engine)):
+        if each.case.get("kind") == "unproved" and (group := by_engine.get(each.engine, only)):
             group.followers.append(each)
         else:
             unexplained[each.case.get("clause"), each.id.family].append(each)

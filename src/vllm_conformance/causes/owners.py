@@ -23,6 +23,10 @@ def owner_of(cases: Sequence[Record], setting: Setting) -> Owner:
     first = cases[0]
     if first["status"] == "pass":
         return Owner(CONFIGURATION, "The case passes, and it is the known-failure file or the report that objects.")
+    if first.get("kind") == "unproved":
+        return Owner(
+            NOT_KNOWN, "The workload may be too weak for this engine, or the engine may not do as it was asked."
+        )
     if first["status"] == "error":
         return Owner(SUITE, "The suite could not ask or judge, which says nothing of the engine.")
     if first["id"].endswith("/mode.libraries"):
