@@ -220,7 +220,7 @@ def test_a_compiler_that_hangs_is_not_blamed_on_the_engine(tmp_path):
     try:
         host.stack(deadline=600)
         assert host.launcher_for(CPU, False, {}, patiently) is not host.bare()
-        host.probe_toolchain(str(tmp_path), deadline=2, waiting=lambda: None)
+        host.probe_toolchain(str(tmp_path), deadline=2, waiting=patiently)
         assert host.launcher_for(CPU, False, {}, patiently) is host.bare()
     finally:
         host.close()

@@ -160,10 +160,14 @@ class TestOnRealEngines:
         from vllm_conformance.engine.child.counting import Counting
 
         counting = Counting(None, "meta", False)
+
+        def step():
+            torch.ones(2).to("meta")
+            torch.ones(1).item()
+            torch.cpu.synchronize()
+
         counting.start()
-        torch.ones(2).to("meta")
-        torch.ones(1).item()
-        torch.cpu.synchronize()
+        step()
         counting.stop(lambda calls: {})
         counts = counting.census(["decode"]).steps["decode"]
         assert (counts.copies, [name.split()[0] for name in counts.host_waits]) == (1, ["synchronize"])

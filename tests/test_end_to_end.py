@@ -30,7 +30,7 @@ def test_the_smoke_profile_holds_and_shows_the_late_logprobs_compile(tmp_path):
     failed = {case_id: case for case_id, case in found.items() if case["status"] != "pass"}
     assert set(failed) == {f"cpu/llama/{mode}/bfloat16/recompile.first-logprobs" for mode in ("eager", "compile")}
     assert all(case["known"] and "batched_count_greater_than" in case["message"] for case in failed.values())
-    assert "known failures" in result.stdout
+    assert "Known faults of vLLM:" in result.stdout
 
     boots = [(cell["cell"], cell["setup"]) for cell in records(tmp_path, "cell")]
     assert len(boots) == len(set(boots)) == 6

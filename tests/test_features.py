@@ -8,7 +8,7 @@ import pytest
 
 from vllm_conformance.api import Feature, RoundKeysAndValues, Setup, deployments, features, requirement
 from vllm_conformance.core.errors import Nonconformance, UsageError
-from vllm_conformance.core.facts import EngineFacts, Rank
+from vllm_conformance.core.facts import CacheGroups, EngineFacts, Rank
 from vllm_conformance.core.traffic import Run, Step
 from vllm_conformance.planning.discovery import _named_apart, all_requirements
 
@@ -26,8 +26,9 @@ def holds(feature, **facts):
 @pytest.mark.parametrize("feature", BUILT_IN, ids=lambda feature: feature.name)
 def test_an_engine_that_ignores_a_feature_fails(feature):
     setup = Setup.of([feature])
+    groups = CacheGroups((128, 128)) if feature is features.ONE_CACHE else None
     with pytest.raises(Nonconformance, match=f"ignored it: {feature.name}"):
-        setup.require_in_effect(replace(PLAIN, asked=setup.arguments(PLAIN_ENGINE)))
+        setup.require_in_effect(replace(PLAIN, asked=setup.arguments(PLAIN_ENGINE), cache_groups=groups))
 
 
 def test_every_option_of_the_suites_own_checks_comes_with_a_proof():

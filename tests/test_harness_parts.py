@@ -206,6 +206,7 @@ def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
         model_sources=tuple,
         server_command=tuple,
         argument_fields=dict,
+        server_arguments=frozenset,
         warmed_logprobs=dict,
         device_memory=int,
     )

@@ -193,6 +193,8 @@ def test_a_combination_that_kept_a_trigger_apart_does_not_clear_its_entry(tmp_pa
         return known.scopes("cpu", [passed], [case_id], "0.32.0", "")[0]["judged"]
 
     assert (judged("ngram"), judged("lora", "ngram")) == (0, 1)
+    # The reader of a report takes no boolean for a count.
+    assert type(judged("lora", "ngram")) is int
 
 
 def test_the_shipped_entry_for_the_fp8_cache_does_not_excuse_a_wrong_scale():

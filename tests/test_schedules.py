@@ -55,6 +55,7 @@ def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
         "embeddings",
         "structured_outputs",
         "kv_transfer",
+        "may_be_refused",
     }
     assert read() == read(seed=None, logprobs=None, abort_after=None, ignore_eos=1) == Request((3,), 2)
     assert repr(read(Top_K=4.0, prompt=[3.0])) == repr(Request((3,), 2, top_k=4))

@@ -79,7 +79,7 @@ class Pool(Question[PoolingRun]):
     resets: tuple[int, ...] = ()
 
 
-class Chat(Question[tuple[int, ...]]):
+class RenderChat(Question[tuple[int, ...]]):
     """The prompt that `LLM.chat` makes of a conversation."""
 
     messages: list[dict[str, Any]]
@@ -264,7 +264,7 @@ EngineQuestion = (
     | TryWrapping
     | TakeCensus
     | BootAgain
-    | Chat
+    | RenderChat
     | Holdings
     | ProbeQuestion
 )

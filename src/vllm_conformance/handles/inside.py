@@ -65,7 +65,7 @@ class Inside:
         return census
 
     def prompt_of_chat(self, messages: list[dict[str, Any]]) -> tuple[int, ...]:
-        return self._handle.ask(protocol.Chat(messages))
+        return self._handle.ask(protocol.RenderChat(messages))
 
     def holdings(self) -> dict[str, int]:
         """The blocks, tensors, objects, files and threads that the engine holds."""

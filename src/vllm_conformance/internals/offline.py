@@ -27,6 +27,7 @@ from vllm_conformance.models.child.tasks import GenerationFromImages, Task
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.outputs import RequestOutput as RequestOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
 
 # A value that turns each field on, with which to ask whether an engine takes it.
@@ -215,7 +216,8 @@ class OfflineEngine:
     def blocks_in_use(self) -> int:
         """Of the KV cache. A cached prefix that no request holds counts as free."""
         assert self._core
-        blocks = self._core.scheduler.kv_cache_manager.block_pool
+        scheduler: Scheduler = self._core.scheduler
+        blocks = scheduler.kv_cache_manager.block_pool
         return int(blocks.num_gpu_blocks - blocks.get_num_free_blocks())
 
     def counters(self) -> dict[str, float]:

@@ -46,7 +46,7 @@ class EngineService(Service):
                 gc.collect()
                 self.boot(structs.replace(self._boot, forked_ranks=0))
                 return None
-            case protocol.Chat(messages):
+            case protocol.RenderChat(messages):
                 return self._engine.prompt_of_chat(messages)
             case protocol.Holdings():
                 by_process = dict(self._engine.ask_ranks(protocol.HoldingsOnRank()))

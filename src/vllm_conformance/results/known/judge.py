@@ -131,12 +131,9 @@ class KnownFailures:
             ]
             for reason in {entry.reason for entry in entries}:
                 case, alike = ran.get(case_id), [entry for entry in entries if entry.reason == reason]
-                counts[reason].update(
-                    cases=1,
-                    ran=bool(case),
-                    judged=bool(case and any(_cleared(entry, case) for entry in alike)),
-                    failed=bool(case and any(_failed_as(entry, case) for entry in alike)),
-                )
+                judged = bool(case and any(_cleared(entry, case) for entry in alike))
+                failed = bool(case and any(_failed_as(entry, case) for entry in alike))
+                counts[reason].update(cases=1, ran=int(bool(case)), judged=int(judged), failed=int(failed))
         return [{"type": "scope", "backend": backend, "entry": reason, **counts[reason]} for reason in sorted(counts)]
 
     def _matching(self, case_id: str) -> list[KnownFailure]:
