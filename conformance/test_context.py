@@ -3,6 +3,8 @@
 Sequences cross each power of two up to 8,192, up to 32,768 in `release`, or up to the length that the arguments set.
 """
 
+from dataclasses import replace
+
 from vllm_conformance.api import (
     Reason,
     Request,
@@ -120,6 +122,21 @@ def test_large_batch(engine, reference, workloads):
         run = serve_together(engine, batch)
         assert_served_right(reference.audit(run))
         require_together(engine, run)
+
+
+@requirement(
+    "real-sizes",
+    setup=[features.THOUSAND_ROWS, features.THREADS],
+    where=lambda scope: scope.model.name.endswith("-real-sizes"),
+    inside=True,
+)
+def test_real_sizes(engine, reference, workloads):
+    """With a real vocabulary and real numbers of heads and experts, a batch of over 1,024 rows MUST be right."""
+    batch = [workloads.request(1 + row % 2, 3, **workloads.logprobs()) for row in range(features.MOST_ROWS)]
+    run = serve_together(engine, batch)
+    # An offset or a grid that is too small fails from some row on, and the reference is slow at this vocabulary.
+    assert_served_right(reference.audit(replace(run, completions=run.completions[::-17])))
+    require_together(engine, run)
 
 
 def more_than_fits(engine, workloads, **settings):

@@ -1,8 +1,14 @@
 """What was asked for is what served the requests."""
 
+from dataclasses import replace
+
 from vllm_conformance.api import (
+    IMAGE_SIZES,
     Stage,
     assert_mode_ran,
+    assert_nothing_compiled,
+    assert_served_right,
+    compiler_options,
     for_models_that_are,
     ignored_option,
     measure,
@@ -104,3 +110,49 @@ def test_libraries(engine):
         f"The engine fell back on other code. These served: {', '.join(served) or 'none but torch'}.",
     )
     witness("a library served", served)
+
+
+def takes_options(scope):
+    return scope.in_default_mode and compiler_options.takes_row(scope.backend, int(scope.variant))
+
+
+@requirement(
+    "options",
+    variants=compiler_options.OPTIONS,
+    setup=compiler_options.OPTIONS,
+    stage=Stage.UNTOUCHED_ENGINE,
+    where=takes_options,
+    inside=True,
+)
+def test_options(engine, reference, workloads):
+    """Each level, kind of graph, pass and choice of custom ops MUST act, be right, and compile nothing after warmup."""
+    engine.boot.untouched()
+    for option in compiler_options.dropped(engine.facts):
+        note(f"vLLM dropped {option}")
+    batches = [
+        [workloads.request(length, 6) for _ in range(rows)] for rows, length in ((1, 250), (2, 9), (5, 1), (17, 4))
+    ]
+    runs = [serve_together(engine, batch, watch=True) for batch in batches]
+    compiled = engine.inside.compilations()
+    # More rows than any graph has, and then as many as each.
+    draining = [workloads.request(1 + row, 4 + row // 2, **workloads.logprobs()) for row in range(26)]
+    for run in (*runs, engine.generate(draining)):
+        assert_served_right(reference.audit(run))
+    if not engine.backend.fallback(engine.mode, engine.traits):
+        decode = compiler_options.decode_proof(engine.facts)
+        prefill = replace(decode, any_of=(*decode.any_of, *engine.mode.prefill.any_of), none_of=())
+        assert_mode_ran(runs, engine.backend, replace(engine.mode, prefill=prefill, decode=decode), engine.traits)
+    assert_nothing_compiled(compiled, "With these options, requests compiled", engine.inside.blind_probes)
+
+
+def may_compile_its_encoder(scope):
+    # vLLM lets only some towers be compiled.
+    return scope.model.name == "qwen2_5_vl" and scope.in_default_mode and compiler_options.takes_row(scope.backend, 0)
+
+
+@requirement("compiled-encoder", setup=compiler_options.COMPILED_ENCODER, where=may_compile_its_encoder, inside=True)
+def test_compiled_encoder(engine, reference, pictures):
+    """A vision encoder that is compiled MUST be right for images of every size."""
+    for sizes in (IMAGE_SIZES[:1], IMAGE_SIZES):
+        requests = [pictures.request(3, pictures.new(size), 4) for size in sizes]
+        assert_served_right(reference.audit(engine.generate(requests)))

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 from vllm_conformance.api import (
     IMAGE_SIZES,
+    Completion,
     Feature,
     Mistake,
+    Request,
     Run,
     Setup,
     assert_served_right,
+    audio,
     completions_of,
     features,
     for_models_that_are,
@@ -149,6 +152,26 @@ def test_server_race(server, reference, pictures):
     rounds = ([pictures.new(size) for size in IMAGE_SIZES[:3]] for _ in range(RACES))
     batches = [[pictures.call(*shown[start:]) for start in (0, 1, 2) * 2] for shown in rounds]
     assert_answered_right(server, reference, batches)
+
+
+# The proof is that it answers: without the module, a server refuses every sound.
+HEARING_SERVER = Setup.of([Feature("hearing", {}, took_effect=lambda facts: True, module="soundfile")], served=True)
+START, STOP, SPOKEN = 1, 2, 16
+
+
+@requirement("server-audio", where=lambda scope: scope.model.name == "whisper", setup=HEARING_SERVER)
+def test_server_audio(server, reference, workloads):
+    """A sound that is sent to the transcription route as a file MUST give the tokens that the reference gives."""
+    completions = []
+    for row in range(8):
+        # This model's tokenizer writes each token as a word.
+        hint = "".join(f" t{token:03} " for token in workloads.tokens(1 + row))
+        prompt = (START, *reference.tokenize(f"<|prev|>{hint}<|startoftranscript|>"))
+        fields = {"prompt": hint, "language": "en", "temperature": 0, "max_completion_tokens": SPOKEN}
+        tokens = reference.tokenize(server.post("/v1/audio/transcriptions", audio.wav(prompt), **fields)["text"])
+        ending = (tokens, "length") if len(tokens) >= SPOKEN else ((*tokens, STOP), "stop")
+        completions.append(Completion(Request(prompt, SPOKEN, ignore_eos=False), row, *ending))
+    assert_served_right(reference.audit(Run(tuple(completions), ())))
 
 
 def takes_text(scope):

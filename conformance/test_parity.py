@@ -1,10 +1,13 @@
 """The engine computes the model that Transformers computes, in every mode."""
 
 from vllm_conformance.api import (
+    Request,
     Stage,
     assert_agrees_with_baseline,
+    assert_agrees_with_itself,
     assert_logprobs_match,
     assert_served_right,
+    for_models_that_are,
     note,
     requirement,
     witness,
@@ -57,6 +60,19 @@ def test_tokens(engine, reference, workloads):
     lengths = [1, 5, 13, *(max(1, edge - DECODE) for edge in edges), *(edge + 3 for edge in edges)]
     run = engine.generate([workloads.request(length, 2 * DECODE - 3) for length in lengths * workloads.scale])
     assert_served_right(reference.audit(run))
+
+
+@requirement("itself", needs=["prompt-logprobs"], where=for_models_that_are("unreferenced"), inside=True)
+def test_itself(engine, workloads):
+    """Where Transformers has no such model, a batch in any mode MUST agree with eager on each of its texts alone.
+
+    Alone, a text is one prompt, which is cut into other chunks. A fault that all these share goes unseen.
+    """
+    note("weaker than the other checks: Transformers has no such model, so it is only held to itself")
+    together = engine.generate(across_edges(engine, workloads)).completions
+    other = engine.boot.baseline() if engine.backend.baseline else engine
+    whole = (Request(done.request.prompt + done.tokens, 1, prompt_logprobs=0) for done in together)
+    assert_agrees_with_itself(together, [other.generate([each]).completions[0] for each in whole], engine.dtype)
 
 
 def has_baseline(scope):

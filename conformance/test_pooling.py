@@ -1,17 +1,25 @@
 """A model that embeds, classifies or ranks gives the vectors that the reference gives."""
 
+import base64
 from dataclasses import replace
+from itertools import product
+
+import numpy as np
 
 from vllm_conformance.api import (
     IMAGE_SIZES,
     Images,
+    Pooled,
     PoolingRequest,
+    PoolingRun,
     Reason,
+    Setup,
     Stage,
     assert_nothing_compiled,
     assert_pooled_in_mode,
     assert_vectors_match,
     for_models_that_are,
+    require,
     requirement,
     ruled_out,
     witness,
@@ -152,3 +160,33 @@ def test_recompile(engine, workloads):
     for size in (1, 2, 3, 9, len(requests)):
         engine.pool([replace(each, activated=bool(size % 2)) for each in requests[-size:]])
     assert_nothing_compiled(engine.inside.compilations(), "Pooling compiled", engine.inside.blind_probes)
+
+
+def vectors_from(server, route, requests, **fields):
+    answer = server.post(
+        route, input=[each.prompt for each in requests], use_activation=requests[0].activated, **fields
+    )
+    by_index = {each["index"]: each.get("embedding") or each.get("probs") or each["data"] for each in answer["data"]}
+    require(
+        sorted(by_index) == list(range(len(requests)))
+        and answer["usage"]["prompt_tokens"] == sum(len(each.prompt) for each in requests),
+        "The server's answer is malformed.",
+        f"The server is wrong: for {len(requests)} prompts {route} gave {sorted(by_index)} and {answer['usage']}.",
+    )
+    for row, request in enumerate(requests):
+        is_packed = isinstance(values := by_index[row], str)
+        yield Pooled(request, row, np.frombuffer(base64.b64decode(values), "<f4") if is_packed else np.array(values))
+
+
+@requirement("server", where=OF_TEXT, setup=Setup("pooling-server", served=True))
+def test_server(engine, server, reference, workloads):
+    """Each route of the server that gives vectors MUST give each prompt its own, in each encoding."""
+    skip_text_and_image(engine)
+    own = {"classify": [("/classify", {})], "tokens": []}.get(
+        engine.checkpoint.pooling, [("/v1/embeddings", {}), ("/v1/embeddings", {"encoding_format": "base64"})]
+    )
+    for (route, fields), activated in product([("/pooling", {}), *own], (False, not engine.checkpoint.own_activation)):
+        requests = unequal(engine, workloads, activated=activated)
+        assert_vectors_match(
+            reference.audit_vectors(PoolingRun(tuple(vectors_from(server, route, requests, **fields)), ()))
+        )

@@ -262,6 +262,39 @@ def test_prefix_cache(engine, reference, workloads):
     )
 
 
+@requirement("prefix-keys")
+def test_prefix_keys(engine, reference, workloads):
+    """A cached prefix MUST serve a request that only samples otherwise, and MUST NOT serve one with another salt."""
+    engine.require_enabled("prefix-caching")
+    if (block := engine.facts.block_size) + 20 > workloads.reach:
+        raise ruled_out(Reason.SIZE, f"a prompt that crosses a block of {block} tokens")
+    first = workloads.request(block + 9, 4, salt="one", **workloads.logprobs())
+    engine.generate([first])
+    sampled = replace(first, max_tokens=6, temperature=1.0, top_k=3, repetition_penalty=1.2)
+    for request, may_share in (
+        (sampled, True),
+        (replace(first, salt="two"), False),
+        (replace(first, salt=None), False),
+    ):
+        run = engine.generate([request], keep_prefixes=True)
+        assert_served_right(reference.audit(run))
+        shared = bool(run.completions[0].cached_tokens or run.counters.get("vllm:prefix_cache_hits"))
+        require(
+            shared == may_share,
+            "A cached prefix crossed from one salt to another." if shared else "The engine reused no cached prefix.",
+            f"The engine is wrong: it had served the same prompt with the salt 'one', and this has {request.salt!r}.",
+        )
+
+
+@requirement("chat", setup=features.TEXT, inside=True)
+def test_chat(engine, reference):
+    """`LLM.chat` MUST make the same tokens of a conversation as Transformers and the server do."""
+    messages = [{"role": role, "content": " Grüße,\n 12 € "} for role in ("user", "assistant", "user")]
+    due, made = reference.tokenize(messages), engine.inside.prompt_of_chat(messages)
+    require(made == due, "LLM.chat made other tokens of a conversation.", f"The engine is wrong: {made}, not {due}.")
+    witness("the conversation became tokens", made)
+
+
 @requirement("preemption", setup=features.FEW_BLOCKS)
 def test_preemption(engine, reference, workloads):
     """A preempted request MUST resume where it was, with its penalties' history and its prompt logprobs."""

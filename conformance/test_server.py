@@ -1,13 +1,17 @@
 """`vllm serve`, with its own processes and scheduling and with nothing patched, gives what the reference gives."""
 
+import json
+import re
 import time
 from dataclasses import replace
 
 from vllm_conformance.api import (
     Call,
+    Constraint,
     Mistake,
     Reason,
     Request,
+    Setup,
     Stage,
     assert_distributed_right,
     assert_each_distributed_right,
@@ -16,6 +20,7 @@ from vllm_conformance.api import (
     assert_stream_joins,
     audit_replies,
     bad_requests,
+    breach,
     choices_of,
     completions_of,
     features,
@@ -302,6 +307,49 @@ def test_route(server, reference, workloads, texts, variant):
             f"The server is wrong: {call} has {text!r}, {prompt} tokens in and {output} out; cut short: {cut_short}.",
             f"The chat route gave {texts.vocabulary.text(done.tokens)!r}, {counts} and {done.finish_reason!r}.",
         )
+
+
+ARGUMENTS = {
+    "type": "object",
+    "properties": {"unit": {"enum": ["€", 'a"b']}, "exact": {"type": "boolean"}},
+    "required": ["unit", "exact"],
+    "additionalProperties": False,
+}
+
+
+def called(reply):
+    """The name and the arguments. A stream gives them in parts."""
+    parts = [each["function"] for each in choices_of(reply)[0]["message"].get("tool_calls") or ()]
+    return tuple("".join(part.get(key) or "" for part in parts) for key in ("name", "arguments"))
+
+
+@requirement("tool-call", setup=Setup.of([features.TOOLS], served=True, reads_text=True))
+def test_tool_call(server, texts):
+    """A forced tool call MUST have the tool's name and arguments that fit its schema, streamed or not."""
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": ARGUMENTS, "strict": True}}
+        for name in ("other", "convert")
+    ]
+    forced = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "convert"}}}
+    # A grammar may allow blanks without end.
+    blanks = {token: -100.0 for token, piece in enumerate(texts.vocabulary.pieces) if piece.isspace()}
+    settings = {"ignore_eos": False, "logit_bias": dict(list(blanks.items())[:100])}
+    calls = [texts.call("chat", 3 + row, 200, **settings).with_options(**forced) for row in range(4)]
+    replies = server.send([replace(call, stream=stream) for call in calls for stream in BOTH_WAYS])
+    completions = [done for row, reply in enumerate(replies) for done in completions_of(reply, row)]
+    witness("the calls were answered", completions)
+    for reply, done in zip(replies, completions, strict=True):
+        (name, arguments), spoken = called(reply), texts.vocabulary.text(done.tokens)
+        fault = breach(Constraint.schema(ARGUMENTS, ""), arguments.encode())
+        require(
+            name == "convert" and not fault and json.loads(arguments) in json_objects_in(spoken),
+            "A forced tool call is wrong.",
+            f"The server is wrong: {reply.call} calls {name!r} with {arguments!r}, and its tokens make {spoken!r}.",
+        )
+
+
+def json_objects_in(text):
+    return [json.loads(each) for each in re.findall(r"\{[^{}]*\}", text)]
 
 
 @requirement("beam-search", variants=TEXT_ROUTES, setup=SERVER)

@@ -4,11 +4,14 @@ The connector is vLLM's `ExampleConnector`, which keeps blocks in files, unless 
 """
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from vllm_conformance.api import (
     Reason,
     Request,
+    Stage,
     assert_served_right,
     deployments,
     features,
@@ -101,6 +104,28 @@ def test_short(engine, reference, workloads):
     for _ in range(2):
         assert_served_right(reference.audit(engine.generate(one_by_one(workloads, prompts))))
     save_and_load(engine, reference, workloads, block_prompts(engine, workloads, 1))
+
+
+@requirement("failing-store", setup=deployments.CONNECTOR, stage=Stage.ENDS_ENGINE, inside=True)
+def test_failing_store(engine, reference, workloads):
+    """When loads fail, or the store is gone, the blocks MUST be computed again, and none may stay in use."""
+    if deployments.connector_in(engine.handle.chosen):
+        raise ruled_out(Reason.ARGUMENTS, "vLLM's example connector, whose loads the suite can make fail")
+    requests = one_by_one(workloads, block_prompts(engine, workloads, 6), frequency_penalty=-0.5)
+    engine.generate(requests)
+    # Other requests overwrite the blocks, so that one which was not loaded shows.
+    engine.generate(one_by_one(workloads, block_prompts(engine, workloads, 6)))
+    idle = engine.inside.holdings()["blocks"]
+    with engine.inside.losing_loads():
+        failing = engine.generate(requests[::-1])
+        store = Path(engine.facts.asked["kv_transfer_config"]["kv_connector_extra_config"]["shared_storage_path"])
+        for entry in store.iterdir():
+            shutil.rmtree(entry)
+        gone, held = engine.generate(requests), engine.inside.holdings()["blocks"]
+    for run in (failing, gone):
+        assert_served_right(reference.audit(run))
+    require(held <= idle, "The engine leaks: blocks.", f"It holds {held - idle} more after loads have failed.")
+    witness("the store had the blocks", failing.counters.get(deployments.LOADED_TOKENS))
 
 
 @requirement("offloaded", setup=[deployments.OFFLOADING, features.REUSED_BLOCKS], inside=True)

@@ -208,6 +208,7 @@ def test_a_device_count_that_raises_is_kept_with_its_cause(monkeypatch):
         argument_fields=dict,
         server_arguments=frozenset,
         warmed_logprobs=dict,
+        compiler_choices=tuple,
         device_memory=int,
     )
     monkeypatch.setattr(internals, "installed", installed, raising=False)

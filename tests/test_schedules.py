@@ -55,6 +55,7 @@ def test_a_schedule_has_each_field_of_a_request_with_its_default(read):
         "embeddings",
         "structured_outputs",
         "kv_transfer",
+        "salt",
         "may_be_refused",
     }
     assert read() == read(seed=None, logprobs=None, abort_after=None, ignore_eos=1) == Request((3,), 2)

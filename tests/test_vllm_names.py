@@ -131,6 +131,7 @@ def test_each_sampling_field_is_covered_or_excused(vllm):
         "images",
         "embeddings",
         "kv_transfer",
+        "salt",
         "may_be_refused",
     }
     assert used - present == set()

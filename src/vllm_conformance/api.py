@@ -2,12 +2,13 @@
 
 from vllm_conformance.core.errors import EngineFailure, Unsupported
 from vllm_conformance.core.evidence import measure, note, witness
-from vllm_conformance.core.pooling import PoolingRequest
-from vllm_conformance.core.traffic import REFUSED, Constraint, Images, Request, Run
+from vllm_conformance.core.pooling import Pooled, PoolingRequest, PoolingRun
+from vllm_conformance.core.traffic import REFUSED, Completion, Constraint, Images, Request, Run
 from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.engine.http.calls import Call
 from vllm_conformance.engine.http.routes import completions_of
 from vllm_conformance.handles.combination import Combination
+from vllm_conformance.models import audio
 from vllm_conformance.oracle.agreement import (
     assert_agrees_with_baseline,
     assert_seeds_keep_repeating,
@@ -26,6 +27,7 @@ from vllm_conformance.oracle.assertions import (
     witness_exposes,
 )
 from vllm_conformance.oracle.beams import search_beams
+from vllm_conformance.oracle.consistency import assert_agrees_with_itself
 from vllm_conformance.oracle.drafts import assert_drafts_right, has_enough_drafts
 from vllm_conformance.oracle.edges import assert_edges_handled
 from vllm_conformance.oracle.grammar import breach
@@ -43,7 +45,7 @@ from vllm_conformance.oracle.stalls import Timing, assert_no_stall
 from vllm_conformance.oracle.text import is_text_of
 from vllm_conformance.oracle.vectors import assert_vectors_match
 from vllm_conformance.planning import built_in_features as features
-from vllm_conformance.planning import combinations, deployments
+from vllm_conformance.planning import combinations, compiler_options, deployments
 from vllm_conformance.planning.features import Feature, Setup, ignored_option
 from vllm_conformance.planning.requirements import Stage, for_models_that_are, requirement
 from vllm_conformance.reference.protocol import RoundKeysAndValues
@@ -64,12 +66,15 @@ __all__ = [
     "REFUSED",
     "Call",
     "Combination",
+    "Completion",
     "Constraint",
     "EngineFailure",
     "Feature",
     "Images",
     "Mistake",
+    "Pooled",
     "PoolingRequest",
+    "PoolingRun",
     "Reason",
     "Request",
     "RoundKeysAndValues",
@@ -79,6 +84,7 @@ __all__ = [
     "Timing",
     "Unsupported",
     "assert_agrees_with_baseline",
+    "assert_agrees_with_itself",
     "assert_distributed_right",
     "assert_drafts_right",
     "assert_each_distributed_right",
@@ -96,11 +102,13 @@ __all__ = [
     "assert_served_right",
     "assert_stream_joins",
     "assert_vectors_match",
+    "audio",
     "audit_replies",
     "bad_requests",
     "breach",
     "choices_of",
     "combinations",
+    "compiler_options",
     "completions_of",
     "deployments",
     "edges",

@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     listing = add("list", _list, "print the plan as case ids; boots nothing", SELECTORS)
     listing.add_argument("--engines", action="store_true", help="print the engines that it boots instead")
+    add("architectures", _architectures, "print what vLLM registers, and how `--model all` covers each", {})
     add("doctor", _doctor, "say what is installed, which backend is active and what is missing", {})
     checkpoint = add(
         "checkpoint", _checkpoint, "write a tiny model to a folder, to be served", {"seed": SELECTORS["seed"]}
@@ -159,6 +160,16 @@ def _list(arguments: argparse.Namespace) -> int:
     sys.stdout.writelines(
         f"{each}\n" for each in (engines(cases) if arguments.engines else (case.id for case in cases))
     )
+    return 0
+
+
+def _architectures(arguments: argparse.Namespace) -> int:
+    from vllm_conformance.planning.registry import architectures
+
+    found = architectures()
+    width, covered = max(len(each.name) for each in found), sum(not each.why_not for each in found)
+    sys.stdout.writelines(f"{each.name:{width}}  {each.coverage}\n" for each in found)
+    print(f"\n{covered} of {len(found)} architectures have a model ({covered / len(found):.0%}).")
     return 0
 
 

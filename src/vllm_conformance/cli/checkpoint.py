@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vllm_conformance.core.errors import SuiteError, UsageError
 from vllm_conformance.engine.http.command import option_words
-from vllm_conformance.models.catalogue import find_model
+from vllm_conformance.planning.registry import find_model
 from vllm_conformance.pool.endpoint import servable
 from vllm_conformance.pool.pool import EnginePool, Settings
 from vllm_conformance.results.files import refusing_os_errors

@@ -16,6 +16,22 @@ PARALLELISMS = ("tensor", "pipeline", "data", "decode-context", "prefill-context
 
 
 @dataclass(frozen=True)
+class CompilerChoices:
+    levels: tuple[int, ...] = ()
+    graph_kinds: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CompilerInForce:
+    level: int = 0
+    graph_kind: str = ""
+    # The setting, such as "none" and "+gelu", and the operators that it left to plain torch.
+    custom_ops: tuple[str, ...] = ()
+    native_ops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Stack:
     """The installed software, as vLLM itself sees it."""
 
@@ -39,6 +55,7 @@ class Stack:
     engine_arguments: frozenset[str] = frozenset()
     # How many `logprobs` and `prompt_logprobs` vLLM's own warmup asks for; empty where it does not say.
     warmed_logprobs: dict[str, int] = field(default_factory=dict)
+    compiler_choices: CompilerChoices = CompilerChoices()
     # What some mode or kind of model needs and this stack lacks.
     unmet_needs: tuple[str, ...] = ()
     # What stands in for the device; empty on real hardware.
@@ -96,6 +113,8 @@ class Rank:
     threads: int = 0
     # The source files of the model's modules.
     model_files: tuple[str, ...] = ()
+    # The modules that vLLM compiles, each by itself.
+    compiled_modules: int = 0
     # The model asks vLLM not to save it once compiled.
     declines_compile_cache: bool = False
     # Why the suite could not reach the model, and why each probe that could not attach failed.
@@ -161,6 +180,7 @@ class EngineFacts:
     # The operators that run in the platform's own version, and the compiler's optional passes that are on.
     custom_ops: tuple[str, ...] = ()
     compiler_passes: tuple[str, ...] = ()
+    compiler: CompilerInForce = CompilerInForce()
     # The batch sizes that device graphs were captured at.
     capture_sizes: tuple[int, ...] = ()
     # The platform's own words for each capability that it refuses in a request.
@@ -180,7 +200,7 @@ class EngineFacts:
 
     def resolved(self) -> dict[str, Any]:
         """What vLLM made of the arguments, as a report shows it."""
-        unshown = ("ranks", "changes", "asked", "cache_groups")
+        unshown = ("ranks", "changes", "asked", "cache_groups", "compiler")
         plain = {name: value for name, value in vars(self).items() if name not in unshown}
         return {
             "attention_backend": _listed(name for rank in self.ranks for name in rank.attention_backends),

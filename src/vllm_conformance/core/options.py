@@ -19,7 +19,8 @@ SELECTORS: dict[str, dict[str, Any]] = {
     "model": {
         **_REPEATABLE,
         "metavar": "MODEL",
-        "help": "a built-in name, a checkpoint's folder, a hub id, a recipe file, a config.json or tiny:MODEL_TYPE",
+        "help": "a built-in name, a checkpoint's folder, a hub id, a recipe file, a config.json, tiny:MODEL_TYPE, "
+        "an architecture's name, or all",
     },
     "mode": {**_REPEATABLE, "metavar": "NAME", "help": "a compile mode of the backend"},
     "dtype": {**_REPEATABLE, "metavar": "NAME", "help": "bfloat16, float16 or float32"},

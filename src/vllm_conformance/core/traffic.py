@@ -114,6 +114,8 @@ class Request:
     embeddings: bytes | None = None
     # vLLM's `kv_transfer_params`, as JSON.
     kv_transfer: str | None = None
+    # vLLM's `cache_salt`: only requests with the same one may share a cached prefix.
+    salt: str | None = None
     # A refusal is an answer to be judged, and no crash.
     may_be_refused: bool = False
 
@@ -164,7 +166,7 @@ class Request:
 
 
 _KINDS = {"abort_after": "aborts", "adapter": ADAPTERS, "embeddings": EMBEDDED, "structured_outputs": CONSTRAINTS}
-_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer", "may_be_refused")
+_NOT_SAMPLING = ("adapter", "arrives", "abort_after", "images", "embeddings", "kv_transfer", "salt", "may_be_refused")
 _SEQUENCES = [spec.name for spec in fields(Request) if str(spec.type).startswith("tuple")]
 
 

@@ -14,6 +14,8 @@ Trait = Literal[
     "quantized",
     "vision",
     "pooling",
+    # Transformers has no such model.
+    "unreferenced",
     # Only a booted engine shows this one: vLLM replays graphs of the model's Python code, and does not compile it.
     "breakable-graphs",
 ]

@@ -147,6 +147,7 @@ class Exporter:
                 "lora_path": path,
                 "load_inplace": adapter.reload,
             }
+        given |= {"salt": request.salt} if request.salt else {}
         if request.embeddings:
             given["embeddings"] = (
                 np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1).tolist()

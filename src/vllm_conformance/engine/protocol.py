@@ -20,7 +20,16 @@ from vllm_conformance.core.facts import (
 )
 from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
 from vllm_conformance.core.traffic import Request, Run
+from vllm_conformance.models.architectures import Architecture
 from vllm_conformance.process.wire import Question, Value
+
+IMPORTER = "vllm_conformance.engine.child.importer:Importer"
+IMPORT_SECONDS = 300.0
+PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
+
+
+class Survey(Question[list[Architecture]]):
+    """Import vLLM and its plugins, and list what they register."""
 
 
 class InspectStack(Question[Stack]):
@@ -149,6 +158,12 @@ class Layers(RankQuestion[list[ServedLayer]]):
     pass
 
 
+class LoseLoads(RankQuestion[None]):
+    """From now on, every other load of the example connector fails."""
+
+    block_size: int
+
+
 class StartCapture(RankQuestion[None]):
     pass
 
@@ -237,7 +252,7 @@ class EndTrial(RankQuestion[WrappingTrial]):
     pass
 
 
-ImporterQuestion = ImportForForks | HoldDevice | InspectStack | ProbeToolchain
+ImporterQuestion = ImportForForks | HoldDevice | InspectStack | Survey | ProbeToolchain
 # The pytest process asks these of the ranks. The engine's own process asks the rest.
 ProbeQuestion = (
     Compilations
@@ -247,6 +262,7 @@ ProbeQuestion = (
     | Layers
     | GraphBreaks
     | RoundsInputs
+    | LoseLoads
     | StartCapture
     | EndCapture
     | TryOperator

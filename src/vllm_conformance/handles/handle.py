@@ -19,7 +19,7 @@ from vllm_conformance.core.errors import (
     Unsupported,
     looking_into,
 )
-from vllm_conformance.core.facts import EngineFacts
+from vllm_conformance.core.facts import CompilerChoices, EngineFacts
 from vllm_conformance.core.pooling import PoolingRequest, PoolingRun
 from vllm_conformance.core.traffic import Request, Run
 from vllm_conformance.core.unsupported import Reason, not_from_outside, ruled_out
@@ -103,6 +103,10 @@ class Handle:
     @property
     def warmed_logprobs(self) -> Mapping[str, int]:
         return self.engines.stack().warmed_logprobs
+
+    @property
+    def compiler_choices(self) -> CompilerChoices:
+        return self.engines.stack().compiler_choices
 
     def takes(self, argument: str) -> bool:
         """Whether the installed vLLM has this engine argument."""

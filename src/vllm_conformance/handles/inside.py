@@ -134,6 +134,16 @@ class Inside:
         yield files
         files += self._handle.ask(protocol.EndCapture(self._handle.reference.new_folder()))
 
+    @contextmanager
+    def losing_loads(self) -> Iterator[None]:
+        """In the block, every other load of vLLM's example connector fails."""
+        self._handle.census()
+        self._handle.ask(protocol.LoseLoads(self._handle.facts.block_size))
+        try:
+            yield
+        finally:
+            self._handle.engines.stop()
+
     def sleep_and_wake(self, level: int) -> bool:
         return self._handle.ask(protocol.Sleep(level))
 

@@ -9,7 +9,7 @@ from vllm_conformance.core.errors import SuiteError
 from vllm_conformance.core.tables import Table
 from vllm_conformance.engine.driver import Driver
 from vllm_conformance.engine.http import description
-from vllm_conformance.engine.http.calls import Call, Reply
+from vllm_conformance.engine.http.calls import Call, Json, Reply
 from vllm_conformance.engine.http.client import Unrest
 from vllm_conformance.engine.http.driver import HttpDriver
 from vllm_conformance.specs.given import require_no_reasoning
@@ -32,6 +32,11 @@ class Server:
         with self._http() as driver:
             [reply], unrest = driver.send([call], watch_health=True)
         return reply, unrest
+
+    def post(self, path: str, wav: bytes | None = None, **fields: object) -> Json:
+        """The answer of a route that gives no completions, to a valid request."""
+        with self._http() as driver:
+            return driver.post(path, fields, wav)
 
     def metrics(self) -> dict[str, float]:
         """Empty if the server shows none."""

@@ -22,6 +22,7 @@ from vllm import SamplingParams
 from vllm.platforms import current_platform
 
 from vllm_conformance.core.cpu import cpu_name
+from vllm_conformance.core.facts import CompilerChoices
 
 # Every boot needs these, and a fork gets them for nothing.
 PRELOADED = {
@@ -77,6 +78,14 @@ def warmed_logprobs() -> dict[str, int]:
     asked = SamplingParams.for_sampler_warmup()
     counts = {"logprobs": asked.logprobs, "prompt_logprobs": asked.prompt_logprobs}
     return {name: count for name, count in counts.items() if count}
+
+
+def compiler_choices() -> CompilerChoices:
+    from vllm.config import CUDAGraphMode, PassConfig
+    from vllm.config.vllm import OptimizationLevel
+
+    passes = (name for name, field in PassConfig.__dataclass_fields__.items() if field.type is bool)
+    return CompilerChoices(tuple(map(int, OptimizationLevel)), tuple(CUDAGraphMode.__members__), tuple(passes))
 
 
 def device_memory() -> int:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-# Before vLLM, which it prepares.
 from vllm_conformance.internals import changes, installed  # isort: split
 
+# Before vLLM, which it prepares.
 import torch
 from vllm import LLM, PoolingParams, SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
@@ -17,12 +18,13 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_conformance.core.errors import Timeout
-from vllm_conformance.core.facts import EngineFacts, Rank, parallel_sizes
+from vllm_conformance.core.facts import CompilerInForce, EngineFacts, Rank, parallel_sizes
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Images, Request
 from vllm_conformance.internals.cache_groups import cache_groups
 from vllm_conformance.models.child import vision
 from vllm_conformance.models.child.tasks import GenerationFromImages, Task
+from vllm_conformance.models.recipes import SEEDED_WEIGHTS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -46,6 +48,8 @@ class OfflineEngine:
 
     def __init__(self, arguments: dict[str, Any], task: Task) -> None:
         changes.turn_multiprocessing_off()  # Again, as a fork gets a new environment.
+        if arguments.get("load_format") == SEEDED_WEIGHTS:
+            importlib.import_module("vllm_conformance.internals.seeded_weights")
         self._llm = LLM(**changes.with_worker_extension(arguments))
         self._engine = self._llm.llm_engine
         self._core: EngineCore | None = getattr(self._engine.engine_core, "engine_core", None)
@@ -92,6 +96,12 @@ class OfflineEngine:
             compiler_passes=tuple(
                 name for name, on in vars(config.compilation_config.pass_config).items() if on is True
             ),
+            compiler=CompilerInForce(
+                int(config.optimization_level),
+                config.compilation_config.cudagraph_mode.name,
+                tuple(config.compilation_config.custom_ops),
+                tuple(config.compilation_config.disabled_custom_ops),
+            ),
             capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
             refused=installed.refused_by_platform(),
             refused_fields=self._refused_under_speculation(),
@@ -132,6 +142,7 @@ class OfflineEngine:
         if request.embeddings:
             rows = torch.frombuffer(bytearray(request.embeddings), dtype=torch.float32).view(len(request.prompt), -1)
             prompt = {"prompt_embeds": rows.to(self.config.model_config.dtype)}
+        prompt |= {"cache_salt": request.salt} if request.salt else {}
         try:
             self._engine.add_request(name, prompt, self._sampling_params(request), lora_request=lora)
         except (ValueError, VLLMValidationError) as refusal:

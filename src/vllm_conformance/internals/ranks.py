@@ -64,6 +64,10 @@ def declines_compile_cache(model: Any) -> bool:
     return any(vars(module).get("_allow_aot_compile") is False for module in model.modules())
 
 
+def compiled_modules(model: Any) -> int:
+    return sum(vars(module).get("do_not_compile") is False for module in model.modules())
+
+
 def quantized_kernels(model: Any) -> tuple[str, ...]:
     names = set()
     for layer in model.modules():

@@ -51,7 +51,7 @@ def find_model(selector: str) -> Model:
         return built_in[selector.lower()]
     if selector.lower().startswith(SHRUNK):
         model_type = selector[len(SHRUNK) :].lower()
-        recipe = Recipe(model_type, shrink=True, engine=_starting_points().get("engine", {}).get(model_type, {}))
+        recipe = Recipe(model_type, shrink=True, engine=starting_engine(model_type))
         return Model(label(f"tiny-{model_type}"), SHRUNK + model_type, recipe)
     if re.match(r"https?://", selector, re.IGNORECASE):
         raise UsageError("--model takes no URL; give a server's to --endpoint, and name its checkpoint with --model")
@@ -67,13 +67,21 @@ def find_model(selector: str) -> Model:
     recipes = ", ".join(name for name, model in built_in.items() if not model.moves_settings)
     raise UsageError(
         f"unknown model {selector!r}; valid: {recipes}; or give a checkpoint's folder, "
-        f"a hub id (OWNER/NAME), a recipe file, a config.json or {SHRUNK}MODEL_TYPE"
+        f"a hub id (OWNER/NAME), a recipe file, a config.json, {SHRUNK}MODEL_TYPE, an architecture's name or all"
     )
 
 
 def starting_point(model_type: str) -> dict[str, Any]:
     """What `tiny:MODEL_TYPE` changes in Transformers' default configuration before it shrinks that."""
     return dict(_starting_points().get(model_type, {}))
+
+
+def starting_engine(model_type: str) -> dict[str, Any]:
+    return dict(_starting_points()["engine"].get(model_type, {}))
+
+
+def guesses() -> dict[str, Any]:
+    return dict(parse(FIXTURES / "models" / "tiny" / "guesses.toml", tomllib.loads))
 
 
 @cache

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+TEXT_ONLY = "generation without towers"
+
 
 @dataclass(frozen=True)
 class Checkpoint:

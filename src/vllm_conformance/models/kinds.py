@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["quantized", "vision", "pooling"]
+Kind = Literal["quantized", "vision", "pooling", "unreferenced"]
 # A folder with this file was saved by Sentence Transformers.
 MODULES = "modules.json"
 GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")

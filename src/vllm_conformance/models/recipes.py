@@ -21,6 +21,8 @@ MAX_FILE_BYTES = 4 << 20
 # A tiny model that must take more tokens than this is built so that distant ones matter.
 FAR_FROM = 1024
 POOLINGS = ("cls", "mean", "last", "tokens", "classify", "text-and-image")
+# The `load_format` of a model without a checkpoint.
+SEEDED_WEIGHTS = "seeded"
 LACKABLE = ("lora", "speculation", "parallel", "fp8-kv-cache")
 # A recipe of format 1 may have these keys. They placed a built-in model in the profiles, which now say that themselves.
 OF_PROFILES = ("core", "focused", "meant_for")
@@ -51,11 +53,24 @@ class Recipe:
     routes_by_context: bool = False
     # The checkpoint has a head of its own, though its configuration says that it is tied.
     own_head: bool = False
+    # The name under which vLLM registers it, if it was built for that and not from a file.
+    architecture: str = ""
+    # False if Transformers has no such model. `config` is then the whole configuration, and vLLM makes the weights.
+    has_reference: bool = True
+    # Its configuration was guessed, or has towers that were cut down blindly. vLLM may well not take it.
+    is_rough: bool = False
+    # It is shown images, though it was shrunk.
+    keeps_eyes: bool = False
+
+    @property
+    def has_processor(self) -> bool:
+        return self.keeps_eyes or ("vision_config" in self.config and not self.shrink)
 
     @property
     def kinds(self) -> frozenset[Kind]:
-        sees = "vision_config" in self.config and not (self.shrink or self.pooling)
+        sees = self.has_processor and not self.pooling
         found: dict[Kind, object] = {"quantized": self.quantization, "vision": sees, "pooling": self.pooling}
+        found["unreferenced"] = not self.has_reference
         return frozenset(kind for kind, holds in found.items() if holds)
 
 

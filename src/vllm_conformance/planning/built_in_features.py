@@ -192,11 +192,20 @@ THREADS = Feature(
     took_effect=lambda facts: all(rank.threads >= 4 or rank.device_type != "cpu" for rank in facts.ranks),
     env={"OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"},
 )
+MOST_ROWS = 1040
+THOUSAND_ROWS = Feature(
+    "thousand-rows",
+    {"max_num_seqs": MOST_ROWS, "num_gpu_blocks_override": MOST_ROWS + 64, "kv_cache_memory_bytes": 2**29},
+    took_effect=lambda facts: facts.max_sequences == MOST_ROWS,
+)
 ONE_CACHE = Feature(
     "one-cache",
     {"disable_hybrid_kv_cache_manager": True},
     took_effect=lambda facts: len(_groups(facts).growing) == 1 and not _groups(facts).fixed,
 )
+
+# The proof is that it answers: without a parser, a server refuses a forced call.
+TOOLS = Feature("tools", {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}, lambda facts: True)
 
 # Set-ups that checks of more than one family share.
 TEXT = Setup("text", reads_text=True)

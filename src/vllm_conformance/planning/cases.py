@@ -18,6 +18,7 @@ from vllm_conformance.planning.requirements import Requirement, Scope
 
 # vLLM refuses these in float16, on every backend.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+NEED_NO_REFERENCE = ("parity.itself", "mode.", "recompile.first-", "recompile.later-")
 # What a recipe's `lacks` calls these capabilities.
 LACKED_AS = {"tensor-parallel": "parallel", "ngram-speculation": "speculation", "draft-model": "speculation"}
 
@@ -83,6 +84,8 @@ def served_dtypes(backend: Backend, model: Model, mode: Mode) -> list[str]:
 def applies(requirement: Requirement, backend: Backend, model: Model, mode: Mode, profile: str) -> bool:
     """Whether the question makes sense there. Whether it is worth asking is for a profile to say."""
     if ("pooling" in model.kinds) != (requirement.family == "pooling"):
+        return False
+    if "unreferenced" in model.kinds and not requirement.id.startswith(NEED_NO_REFERENCE):
         return False
     if model.lacks and {requirement.family, *(LACKED_AS.get(need, need) for need in requirement.needs)} & {
         *model.lacks

@@ -66,7 +66,7 @@ def _connector(plain: PlainEngine) -> Arguments:
         return {}
     folder = {"shared_storage_path": plain.reference.new_folder()}
     config = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": folder}
-    return {"kv_transfer_config": config}
+    return {"kv_transfer_config": config | {"kv_load_failure_policy": "recompute"}}
 
 
 def _loaded(runs: Sequence[Run]) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from vllm_conformance.backends.declaration import CAPABILITIES, Capability
+from vllm_conformance.backends.declaration import CAPABILITIES, Backend, Capability
 from vllm_conformance.core.errors import Ignored, UsageError
-from vllm_conformance.core.facts import EngineFacts
+from vllm_conformance.core.facts import CompilerChoices, EngineFacts
 from vllm_conformance.core.spelling import require_known
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.oracle.reference import Reference
@@ -26,6 +26,10 @@ def ignored_option(name: str) -> str:
 class PlainEngine(Protocol):
     """The cell's engine without any feature. It boots only if it is asked for its facts."""
 
+    backend: Backend
+
+    @property
+    def compiler_choices(self) -> CompilerChoices: ...
     @property
     def facts(self) -> EngineFacts: ...
     @property

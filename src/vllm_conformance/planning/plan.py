@@ -16,6 +16,7 @@ from vllm_conformance.planning.cases import Case, applies, every_case, served_dt
 from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.planning.profiles import Checks, ProfileRow, profile
+from vllm_conformance.planning.registry import backends_own
 from vllm_conformance.planning.requirements import Requirement
 from vllm_conformance.planning.selection import Selection
 from vllm_conformance.planning.shares import shard
@@ -47,7 +48,7 @@ def idle_selectors(selection: Selection) -> list[str]:
 
 
 def whole_profile(backend: str, name: str) -> list[str]:
-    """Without the checks that a vendor adds, so that it does not depend on what is installed."""
+    """Without the checks that a vendor adds."""
     return [str(case.id) for case in plan(Selection(name, (backend,))) if case.requirement.family in FAMILIES]
 
 
@@ -55,7 +56,8 @@ def nameable(backend: str, models: Sequence[Model] = (), usual_only: bool = Fals
     """Every case that selectors can name on the backend's own models and these; none on an unknown backend."""
     if not (declared := known_backends().get(backend)):
         return []
-    return list(every_case(declared, list(dict.fromkeys([*default_models(declared), *models])), usual_only))
+    known = [*default_models(declared), *backends_own(with_vendors_code=False), *models]
+    return list(every_case(declared, list(dict.fromkeys(known)), usual_only))
 
 
 def default_models(backend: Backend) -> list[Model]:
@@ -68,7 +70,7 @@ class _Planner:
             selection = replace(selection, modes=(asked.name,))
         self._backend, self._selection = backend, selection
         self._first, *_ = defaults = default_models(backend)
-        self._models = list(selection.models) or defaults
+        self._models = list(selection.models) or [*defaults, *self._installed_models()]
         self._words = {model.name: self._words_for(model) for model in self._models}
         self._cases: dict[CaseId, Case] = {}
 
@@ -90,8 +92,15 @@ class _Planner:
             return sorted(cases, key=lambda case: (not case.setup.cold, case.requirement.stage))
         return self._in_order(self._sharing(cases, own.row, own.shared))
 
+    def _installed_models(self) -> list[Model]:
+        profile, backend = self._selection.profile, self._backend
+        takes_tiny_models = not (backend.checkpoints or profile == "smoke")
+        return backends_own(with_vendors_code=profile == "release") if takes_tiny_models else []
+
     def _words_for(self, model: Model) -> set[str]:
         is_own, named = not is_built_in(model), model in self._selection.models
+        if model.name in self._selection.surveyed or (not named and model.recipe and model.recipe.architecture):
+            return {"surveyed", f"surveyed-{model.name}"}
         holds = {
             "first": model == self._first,
             "unchosen": model == self._first and not named,

@@ -15,11 +15,11 @@ from vllm_conformance.core.cases import PROFILES
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.secrets import remember_secrets, shown
 from vllm_conformance.engine.http.address import server_url
-from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.planning.discovery import all_requirements, families
 from vllm_conformance.planning.engine_arguments import Entry, as_table, name_of, read_entries
 from vllm_conformance.planning.hindsight import Hindsight
+from vllm_conformance.planning.registry import EVERY, every_model, find_model
 
 # The arguments that name a checkpoint.
 CHECKPOINT = ("model", "model_tag")
@@ -39,6 +39,8 @@ class Selection:
     profile: str = "standard"
     backends: tuple[str, ...] = ()
     models: tuple[Model, ...] = ()
+    # Those of them that only `all` stands for. Each gets fewer checks than one that is named.
+    surveyed: frozenset[str] = frozenset()
     modes: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     checks: tuple[str, ...] = ()
@@ -88,10 +90,14 @@ def select(options: Mapping[str, Any], marked: Iterable[str] = ()) -> Selection:
         raise UsageError("the time budget must be a number of minutes above 0")
     extras = (name for name in ("explore", "replay") if options.get(name))
     named = [str(name) for key in CHECKPOINT if (name := arguments.pop(key, None))]
+    selectors = options["model"] or named[:1]
+    models = _models(each for each in selectors if each.lower() != EVERY)
+    surveyed = [each for each in every_model() if each not in models] if EVERY in map(str.lower, selectors) else []
     selection = Selection(
         profile=_valid("profile", [options["profile"]], PROFILES)[0],
         backends=backends,
-        models=_models(options["model"] or named[:1]),
+        models=(*models, *surveyed),
+        surveyed=frozenset(model.name for model in surveyed),
         modes=_valid("mode", options["mode"], modes),
         dtypes=_dtypes(options["dtype"], str(arguments.pop("dtype", "auto")), dtypes),
         checks=tuple(dict.fromkeys(map(_check, options["check"]))),

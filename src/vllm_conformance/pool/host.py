@@ -13,14 +13,18 @@ from vllm_conformance.backends import Backend, backend_for
 from vllm_conformance.core.errors import EngineFailure, SuiteError
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.engine import devices
-from vllm_conformance.engine.protocol import HoldDevice, ImportForForks, InspectStack, ProbeToolchain
+from vllm_conformance.engine.protocol import (
+    IMPORT_SECONDS,
+    IMPORTER,
+    HoldDevice,
+    ImportForForks,
+    InspectStack,
+    ProbeToolchain,
+)
 from vllm_conformance.process.progress import Waiting, patiently
 from vllm_conformance.process.supervision import Child, Launcher, log_tail
 from vllm_conformance.reference import client
 from vllm_conformance.specs.sizes import LEAST_DEVICE_BYTES
-
-IMPORTER = "vllm_conformance.engine.child.importer:Importer"
-IMPORT_SECONDS = 300.0
 
 
 class Host:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
+from vllm_conformance.core.errors import EngineFailure, SuiteError, Unsupported, UsageError
+from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.models.recipes import Model
 from vllm_conformance.models.vocabulary import Vocabulary
@@ -27,7 +28,7 @@ class ReferenceClient:
         self._settings = (seed, trust_remote_code)
         self._child: Child | None = None
         self._model: Model | None = None
-        self._prepared: Checkpoint | UsageError | None = None
+        self._prepared: Checkpoint | UsageError | Unsupported | None = None
         self._vocabulary: dict[str, Vocabulary] = {}
 
     def begin(self, model: Model) -> Child:
@@ -45,9 +46,14 @@ class ReferenceClient:
         if self._prepared is None:
             try:
                 self._prepared = self._receive(child, Prepare(model, *self._settings), f"preparing {model.name}")
-            except UsageError as refusal:
-                self._prepared = refusal
-        if isinstance(self._prepared, UsageError):
+            except (UsageError, SuiteError) as refusal:
+                if model.recipe and model.recipe.architecture:  # The user gave no recipe that could be at fault.
+                    self._prepared = ruled_out(Reason.MODEL, "a tiny form that Transformers can build", str(refusal))
+                elif isinstance(refusal, UsageError):
+                    self._prepared = refusal
+                else:
+                    raise
+        if isinstance(self._prepared, Exception):
             raise self._prepared.with_traceback(None)
         return self._prepared
 

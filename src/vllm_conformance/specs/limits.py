@@ -57,7 +57,8 @@ def require_servable(spec: EngineSpec, checkpoint: Checkpoint, stack: Stack) -> 
         raise ruled_out(Reason.DECLARED, f"{min(traits)} models in variant {variant.name}")
     if (types := backend.limits.model_types) and checkpoint.model_type not in types:
         raise ruled_out(Reason.DECLARED, f"a {checkpoint.model_type} model; it has {', '.join(types)}")
-    if spec.setup.served and not checkpoint.task.startswith("generation"):
+    # Such a server has no route that takes text alone.
+    if spec.setup.served and spec.setup.reads_text and not checkpoint.task.startswith("generation"):
         raise ruled_out(Reason.MODEL, f"the task of generating, and not {checkpoint.task}")
     if "encoder-decoder" in checkpoint.traits and "prompt-embeddings" in spec.setup.all_needs:
         raise ruled_out(Reason.RELEASE, "prompt of embeddings for an encoder-decoder model")

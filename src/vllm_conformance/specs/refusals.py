@@ -29,9 +29,12 @@ NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
 # A shape that does not fit, or a weight that has no place, is no refusal.
 NOT_TO_BE_HAD = re.compile(
     r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
-    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires Triton|Please set `",
+    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires (Triton|FlashAttention|the V2)|Please set `"
+    r"|No [\w ]+ backend supports",
     re.IGNORECASE,
 )
+NOT_AS_PUBLISHED = re.compile(r"Config' object has no attribute|preprocessor_config\.json|shrunk, it still has")
+OF_A_MODEL = re.compile(r"/vllm/(model_executor/model|models/|config/|transformers_)|/(transformers|pydantic)/")
 VALIDATING = re.compile(r"_?(?:validate|verify)_")
 
 
@@ -44,6 +47,19 @@ def _finds_no_fit(thrown: Thrown) -> bool:
     at = thrown.origin
     is_early = "/vllm/" in at.file and "/model_executor/" not in at.file
     return is_early and (thrown.kind in ("ValueError", "AttributeError") or bool(VALIDATING.match(at.function)))
+
+
+def _misfit(thrown: Sequence[Thrown], spec: EngineSpec) -> Thrown | None:
+    """vLLM may read keys or files that only the published checkpoint has, and a guessed configuration may be wrong."""
+    assert spec.model.recipe
+    # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
+    is_rough = spec.model.recipe.is_rough and spec.mode.name == (spec.backend.baseline or spec.mode.name)
+    misfits = (
+        each
+        for each in thrown
+        if NOT_AS_PUBLISHED.search(each.words) or (is_rough and OF_A_MODEL.search(each.origin.file))
+    )
+    return next(misfits, None)
 
 
 def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:
@@ -63,11 +79,18 @@ def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec) -> Unsupported | None
     if spec.dtype == "float16" and (found := _said(NO_FLOAT16, thrown)):
         return ruled_out(Reason.REFUSED, "the dtype", f"{found[0]}.")
 
+    if spec.model.recipe and spec.model.recipe.architecture and (misfit := _misfit(thrown, spec)):
+        return ruled_out(
+            Reason.MODEL, "a configuration that the installed vLLM can read", f"{misfit.kind}: {misfit.words:.600}"
+        )
+
     names = [feature.name for feature in setup.features]
     if setup.may_be_refused or any(feature.needs for feature in setup.features):
         what = " with ".join(names)
     elif spec.model.moves_settings:
         what = "a setting of the model"
+    elif spec.model.recipe and spec.model.recipe.architecture:
+        what = "the architecture"
     else:
         return None
     # Where the declaration expects the feature, an assertion is no refusal.

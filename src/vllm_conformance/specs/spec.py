@@ -12,8 +12,8 @@ from vllm_conformance.backends import Backend, Mode
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, devices_for
 from vllm_conformance.core.tables import merged, without
 from vllm_conformance.core.traffic import LOGPROBS, Request
-from vllm_conformance.models.checkpoint import Checkpoint
-from vllm_conformance.models.recipes import Model
+from vllm_conformance.models.checkpoint import TEXT_ONLY, Checkpoint
+from vllm_conformance.models.recipes import SEEDED_WEIGHTS, Model
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.specs import sizes
 from vllm_conformance.specs.given import NOT_FOR_TINY_MODELS, state_arguments
@@ -140,6 +140,7 @@ class EngineSpec:
             **state_arguments(self.served_model, checkpoint),
             "disable_log_stats": False,
             **({"trust_remote_code": True} if trust_remote_code else {}),
+            **({"load_format": SEEDED_WEIGHTS} if "unreferenced" in self.model.kinds else {}),
             **of_task,
         }
         of_variant = self.mode.variant.engine_args if self.mode.variant else {}
@@ -188,6 +189,8 @@ class EngineSpec:
 def _task_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     if "vision" in checkpoint.traits:
         return {"limit_mm_per_prompt": {"image": sizes.MOST_IMAGES, "video": 0, "audio": 0}}
+    if checkpoint.task == TEXT_ONLY:
+        return {"language_model_only": True}
     if "encoder-decoder" in checkpoint.traits:  # vLLM never splits such a model's prompt.
         return {"enable_chunked_prefill": False}
     if not checkpoint.pooling:

@@ -31,6 +31,7 @@ AREAS = (
     "server",
     "operational",
     "endurance",
+    "options_and_doors",
     "gaudi",
 )
 for area in AREAS:

@@ -8,7 +8,14 @@ import threading
 from pathlib import Path
 
 from vllm_conformance.engine.child.stack import inspect_stack
-from vllm_conformance.engine.protocol import HoldDevice, ImporterQuestion, ImportForForks, InspectStack, ProbeToolchain
+from vllm_conformance.engine.protocol import (
+    HoldDevice,
+    ImporterQuestion,
+    ImportForForks,
+    InspectStack,
+    ProbeToolchain,
+    Survey,
+)
 from vllm_conformance.internals.toolchain import probe_toolchain
 from vllm_conformance.process.launcher import LauncherService, importing
 from vllm_conformance.process.protocol import LauncherQuestion
@@ -22,6 +29,10 @@ class Importer(LauncherService):
             case InspectStack():
                 with importing():
                     return inspect_stack()
+            case Survey():
+                from vllm_conformance.engine.child.survey import survey
+
+                return survey()
             case ImportForForks():
                 with importing():
                     from vllm_conformance.internals import installed

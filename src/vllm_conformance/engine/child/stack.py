@@ -14,9 +14,9 @@ from vllm_conformance.core.digests import source_digest, source_files
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.version import version as suite_version
+from vllm_conformance.engine.protocol import PLUGIN_GROUPS
 from vllm_conformance.engine.switches import callers_switches
 
-PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
 # Files in which kernel drivers state their version.
 DRIVER_VERSIONS = ("nvidia", "amdgpu", "habanalabs", "tenstorrent", "xe", "i915")
 
@@ -70,6 +70,7 @@ def inspect_stack() -> Stack:
         device_memory=installed.device_memory(),
         engine_arguments=frozenset(installed.argument_fields()) | installed.server_arguments(),
         warmed_logprobs=installed.warmed_logprobs(),
+        compiler_choices=installed.compiler_choices(),
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
         libraries=libraries.versions(registering),

@@ -112,6 +112,10 @@ class Agent:
             case protocol.JudgeAttention(keep):
                 self._taps.remove()
                 return measured(samples_of(self._feed), self._feed.dtype, keep)
+            case protocol.LoseLoads(block_size):
+                from vllm_conformance.internals.failing_store import lose_every_other_load
+
+                lose_every_other_load(block_size)
             case protocol.StartCapture():
                 self._capture = Capture(self._model())
             case protocol.FeedAttention(requests):
@@ -176,6 +180,7 @@ class Agent:
             custom_ops=ranks.custom_ops(self._worker),
             quantized_kernels=ranks.quantized_kernels(model),
             model_files=regions.source_files(model),
+            compiled_modules=ranks.compiled_modules(model),
             declines_compile_cache=ranks.declines_compile_cache(model),
         )
 

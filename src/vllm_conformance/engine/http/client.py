@@ -25,6 +25,7 @@ from vllm_conformance.engine.http.routes import ROUTES, malformed
 from vllm_conformance.process.progress import Waiting
 
 CONNECT_SECONDS = 30.0
+AS_JSON = {"Content-Type": "application/json"}
 # Between two looks at a server's health while a call is timed.
 PULSE_SECONDS = 0.05
 # A gateway gives these when it cannot reach the server. The call is made again after each of these pauses.
@@ -59,7 +60,7 @@ class Client:
         self._heard = 0.0
         self._settings: dict[str, Any] = {
             "base_url": url,
-            "headers": {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(None, connect=min(timeout, CONNECT_SECONDS)),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
             # No proxy from the environment: nothing may go anywhere but to this server.
@@ -69,11 +70,17 @@ class Client:
 
     def fetch(self, path: str, body: Json | None = None) -> str | None:
         """What a route that does not generate says; None if the server does not have it."""
+        status, text = self.exchange(path, body)
+        return text if 200 <= status < 300 else None
+
+    def exchange(self, path: str, body: Json | None, wav: bytes | None = None) -> tuple[int, str]:
+        """With a sound, the body goes as a form."""
+        content: dict[str, Any] = {"data": body, "files": {"file": ("sound.wav", wav)}} if wav else {"json": body}
 
         async def ask() -> httpx.Response:
             async with httpx.AsyncClient(**self._settings) as http:
                 for pause in (*self._pauses, 0):
-                    asking = http.request("GET" if body is None else "POST", path, json=body)
+                    asking = http.request("GET" if body is None else "POST", path, **content)
                     if (answer := await asyncio.wait_for(asking, self._timeout)).status_code not in OF_A_GATEWAY:
                         break
                     await asyncio.sleep(pause)
@@ -84,7 +91,7 @@ class Client:
         # A gateway may keep the other routes to itself.
         if path.startswith("/v1/") or response.status_code == 429:
             self._require_admitted(response.status_code, path == "/v1/models")
-        return self._without_key(response.text) if response.is_success else None
+        return response.status_code, self._without_key(response.text)
 
     def send(
         self, calls: Sequence[tuple[Call, bytes]], waiting: Waiting, watch_health: bool = False
@@ -146,7 +153,7 @@ class Client:
 
     async def _receive(self, http: httpx.AsyncClient, reply: Reply, body: bytes, arrivals: Arrivals) -> None:
         call = reply.call
-        async with http.stream("POST", ROUTES[call.route].path, content=body) as response:
+        async with http.stream("POST", ROUTES[call.route].path, content=body, headers=AS_JSON) as response:
             self._require_admitted(response.status_code, False)
             reply.status = response.status_code
             if not (call.stream and response.is_success):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from vllm_conformance.core.errors import Crash, SuiteError, Timeout
+from vllm_conformance.core.errors import Crash, Nonconformance, SuiteError, Timeout
 from vllm_conformance.core.facts import EngineFacts, parallel_sizes
 from vllm_conformance.core.traffic import Run
 from vllm_conformance.core.unsupported import Reason, not_from_outside, ruled_out
@@ -21,7 +21,7 @@ from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
-from vllm_conformance.engine.http.calls import Call, Exchange, Reply
+from vllm_conformance.engine.http.calls import Call, Exchange, Json, Reply
 from vllm_conformance.engine.http.client import OF_A_GATEWAY, Client, Unrest
 from vllm_conformance.engine.http.command import server_words
 from vllm_conformance.engine.http.routes import body_of, completions_of
@@ -79,7 +79,7 @@ class HttpDriver(Driver):
         # Under a new salt, nothing that was served before is found in the prefix cache.
         self._salt = self._salt if workload.keep_prefixes else uuid.uuid4().hex
         before = description.metrics(self.client)
-        replies, _ = self.send([call.with_options(cache_salt=self._salt) for call in calls])
+        replies, _ = self.send([call.with_options(cache_salt=self._salt + (call.request.salt or "")) for call in calls])
         counters = {name: value - before.get(name, 0) for name, value in description.metrics(self.client).items()}
         return Run(
             tuple(done for row, reply in enumerate(replies) for done in completions_of(reply, row)), (), counters
@@ -101,6 +101,16 @@ class HttpDriver(Driver):
                 f"For {lost.call}, it gave {lost.status} each time: {lost.complaint}",
             )
         return replies, unrest
+
+    def post(self, path: str, fields: Json, wav: bytes | None) -> Json:
+        with self.launch.progress.during("serving", f"waiting for {self.launch.name}"):
+            status, text = self.client.exchange(path, {"model": self.model, **fields}, wav)
+        if status in (403, 404, 405):
+            raise ruled_out(Reason.REFUSED, f"the route {path}", f"It answered {status}.")
+        if status != 200:
+            verb = "failed on" if status >= 500 else "refused"
+            raise Nonconformance(f"The server {verb} a valid request.", f"At {path}, it gave {status}: {text:.600}")
+        return dict(json.loads(text))
 
     def _require_alive(self, failed: Reply) -> None:
         if self.client.fetch("/health") is None:

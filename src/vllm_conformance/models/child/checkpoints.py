@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +53,32 @@ def write_tiny(
     if recipe.shrink or "vocab_size" not in recipe.config:
         config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, vocabulary)
     configs.lengthen(config, length)
-    if _sees(config):
+    if recipe.has_processor:
         vision.number_tokens(config)
     far = length > FAR_FROM
     makers = files_digest([*Path(__file__).parent.glob("*.py"), Path(schemes.__file__)])
     stored = [recipe.model_type, recipe.quantization, recipe.pooling, recipe.routes_by_context, recipe.own_head]
-    asked = [seed, far, reads_text, predictable]
+    asked = [seed, far, reads_text, predictable, recipe.architecture]
     inputs = [config.to_json_string(use_diff=False), asked, stored, transformers.__version__, makers]
     folder = cache_root() / "checkpoints" / f"{recipe.model_type}-{json_digest(inputs)}"
     if folder.exists() and seals.damaged(folder):
         _withdraw(folder)
+    if not (folder.exists() or recipe.has_reference):
+        with _publishing(folder) as staging:
+            tokenizing.word_tokenizer(config.get_text_config().vocab_size).save_pretrained(staging)
+            stated = json.loads(json.dumps(config, default=vars)) | {"architectures": [recipe.architecture]}
+            (staging / "config.json").write_text(json.dumps(stated, indent=2))
     if not folder.exists():
         model = build(config, seed, far, recipe, predictable)
         with _publishing(folder) as staging:
             model.save_pretrained(staging)
             identity = f"{recipe.model_type}-{json_digest([recipe.config, seed])[:8]}"
-            _save_tokenizer(config, identity, reads_text, staging)
+            _save_tokenizer(config, recipe.has_processor, identity, reads_text, staging)
             tasks.task_for(config).save_processor(config, staging)
             if recipe.pooling in sentence_transformers.MODES:
                 sentence_transformers.write_pooling(staging, recipe.pooling, config.hidden_size)
-            if recipe.quantization or recipe.own_head or recipe.model_type in (internlm2.MODEL_TYPE, "llava"):
+            as_published = recipe.quantization or recipe.own_head or recipe.architecture
+            if as_published or recipe.model_type in (internlm2.MODEL_TYPE, "llava"):
                 _store_as_published(recipe, config, seed, staging)
     return folder
 
@@ -79,20 +87,20 @@ def build(config: Any, seed: int, far: bool = False, recipe: Recipe | None = Non
     task = tasks.task_for(config, recipe.kinds, recipe.pooling) if recipe else tasks.task_for(config)
     torch.manual_seed(seed)
     try:
-        model = getattr(transformers, task.auto_class).from_config(config, dtype=torch.float32)
+        construct = partial(getattr(transformers, task.auto_class).from_config, dtype=torch.float32)
+        if recipe and recipe.architecture:
+            with torch.device("meta"):
+                weights.require_tiny(construct(copy.deepcopy(config)))
+        model = construct(config)
     except Exception as error:
         raise UsageError(f"Transformers cannot build the {config.model_type} recipe: {error}") from error
     weights.randomise(model, seed, far, bool(recipe and recipe.routes_by_context), predictable)
     return model
 
 
-def _sees(config: Any) -> bool:
-    return getattr(config, "vision_config", None) is not None
-
-
-def _save_tokenizer(config: Any, identity: str, reads_text: bool, folder: Path) -> None:
+def _save_tokenizer(config: Any, sees: bool, identity: str, reads_text: bool, folder: Path) -> None:
     size = config.get_text_config().vocab_size
-    if _sees(config):
+    if sees:
         tokenizer = tokenizing.text_tokenizer(
             size - len(vision.design_of(config).tokens), identity, config.model_type == "llava"
         )
@@ -106,6 +114,14 @@ def _save_tokenizer(config: Any, identity: str, reads_text: bool, folder: Path) 
 def _store_as_published(recipe: Recipe, config: Any, seed: int, folder: Path) -> None:
     """The forms that real checkpoints take, and that Transformers does not save."""
     tensors, stated = load_file(folder / WEIGHTS), json.loads((folder / "config.json").read_text())
+    if recipe.architecture:
+        stated["architectures"] = [recipe.architecture]
+        # Transformers saves some language models one level deeper than they are published.
+        tensors = {
+            name.replace("language_model.model.model.", "language_model.model."): each for name, each in tensors.items()
+        }
+    if recipe.model_type == "qwen3_vl_moe":
+        tensors = {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
     if recipe.own_head:
         stated["tie_word_embeddings"] = True
     if recipe.model_type == internlm2.MODEL_TYPE:

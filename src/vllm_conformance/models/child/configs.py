@@ -12,7 +12,7 @@ import transformers
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.models.catalogue import starting_point
 from vllm_conformance.models.child import internlm2
-from vllm_conformance.models.child.shrinking import parameters, shrunk
+from vllm_conformance.models.child.shrinking import parameters, shrunk, shrunk_whole, stated
 from vllm_conformance.models.recipes import Recipe
 
 # What a recipe gets unless it says otherwise, wherever its architecture has the parameter.
@@ -61,7 +61,26 @@ def override(config: Any, overrides: Mapping[str, Any]) -> None:
         config.standardize_rope_params()
 
 
+def started(config_class: Any) -> Any:
+    """The class's default configuration, with its own starting point and that of its language model."""
+    own = starting_point(config_class.model_type)
+    if text := getattr(config_class(**copy.deepcopy(own)), "text_config", None):
+        own["text_config"] = stated(text) | starting_point(text.model_type) | {"model_type": text.model_type}
+    return config_class(**copy.deepcopy(own))
+
+
+def classless(values: Mapping[str, Any]) -> Any:
+    """A configuration whose class only vLLM has."""
+    config = transformers.PreTrainedConfig()
+    vars(config).update(
+        {name: classless(each) if name.endswith("text_config") and each else each for name, each in values.items()}
+    )
+    return config
+
+
 def build_config(recipe: Recipe) -> Any:
+    if not recipe.has_reference:
+        return classless(recipe.config)
     model_type = "llama" if recipe.model_type == internlm2.MODEL_TYPE else recipe.model_type
     if model_type not in transformers.CONFIG_MAPPING:
         raise UsageError(
@@ -78,7 +97,8 @@ def build_config(recipe: Recipe) -> Any:
         )
     try:
         if recipe.shrink:
-            return shrunk(config_class(**given or starting_point(recipe.model_type)), DEFAULTS)
+            full = config_class(**given) if given else started(config_class)
+            return (shrunk_whole if recipe.architecture else shrunk)(full, DEFAULTS)
         if "text_config" in known:
             given["text_config"] = DEFAULTS | given.get("text_config", {})
         return config_class(

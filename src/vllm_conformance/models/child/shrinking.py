@@ -7,10 +7,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_conformance.models.child.layer_pattern import first_layers
+from vllm_conformance.models.child.layer_pattern import DEPTHS, first_layers
 
 # Architectures spell the same parameter in many ways.
 WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim", "block_dim", "conv_dim")
+# What a tower hands to the language model.
+OUT_WIDTHS = ("out_hidden_size", "output_dim", "projection_dim", "text_hidden_size", "output_proj_dims")
 HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "encoder_attention_heads")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads")
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -84,21 +86,61 @@ def shrunk(config: Any, defaults: Mapping[str, Any]) -> Any:
     small |= first_layers(config, values | small)
     small |= _recurrent_heads(values, values | small) | _positions(values, defaults)
     small |= {name: defaults[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    small |= {name: 1 for name in ("cls_token_id", "sep_token_id") if values.get(name)}
     if "decoder_start_token_id" in values:
         small |= {"decoder_start_token_id": 1, "suppress_tokens": None, "begin_suppress_tokens": None}
     if config.model_type == "falcon":  # vLLM knows only its default MLP width.
         small["ffn_hidden_size"] = None
-    if "num_attention_heads_per_layer" in small:
-        small["num_attention_heads_per_layer"] = [small["num_attention_heads"]] * small["num_hidden_layers"]
+    if per_layer := small.get("num_attention_heads_per_layer"):  # Layers that differed still do.
+        ranks = sorted({*per_layer})
+        few = small["num_attention_heads"], small.get("num_key_value_heads", 1)
+        small["num_attention_heads_per_layer"] = [few[0] + few[1] * ranks.index(each) for each in per_layer]
     for name in config.sub_configs.keys() & values.keys():
         small[name] = values[name] | _capped(values[name], defaults)
     return type(config)(**values | small)
 
 
+def shrunk_whole(config: Any, defaults: Mapping[str, Any]) -> Any:
+    """A model with other modalities keeps its towers, each cut to one thin layer."""
+    parts = {name: part for name, part in vars(config).items() if hasattr(part, "get_text_config")}
+    text = config.get_text_config()
+    if text is config:
+        return shrunk(config, defaults)
+    width = shrunk(text, defaults).hidden_size
+    small = {
+        name: shrunk_whole(part, defaults) if part.get_text_config() is text else _tower(part, width, defaults)
+        for name, part in parts.items()
+    }
+    own = {name: value for name, value in config.to_dict().items() if name not in (*DROPPED, "model_type")}
+    own |= {name: width for name in (*WIDTHS, *OUT_WIDTHS) if own.get(name) == text.hidden_size}
+    own |= {
+        name: value for name, value in defaults.items() if name.endswith(("_token_id", "vocab_size")) and own.get(name)
+    }
+    return type(config)(**own | {name: stated(part) | {"model_type": part.model_type} for name, part in small.items()})
+
+
+def _tower(config: Any, text_width: int, defaults: Mapping[str, Any]) -> Any:
+    values = stated(config)
+    small = _capped(values, defaults) | {name: 1 for name in (*DEPTHS, "depth", "encoder_layers") if values.get(name)}
+    small |= {name: text_width for name in OUT_WIDTHS if values.get(name)}
+    small |= {"deepstack_visual_indexes": [0]} if values.get("deepstack_visual_indexes") else {}
+    depth = next(filter(None, map(values.get, DEPTHS)), None)
+    small |= {name: each[:1] for name, each in values.items() if isinstance(each, list) and len(each) == depth}
+    heads = next((name for name in (*HEADS, "num_heads", "attention_heads") if values.get(name)), None)
+    if heads and isinstance(values[heads], int):
+        sized = (name for name in (*WIDTHS, "embed_dim") if isinstance(values.get(name), int))
+        small |= {name: 2 * (values[name] // values[heads]) for name in sized} | {heads: 2}
+        small |= {name: 2 for name in KV_HEADS if values.get(name)}
+    # Such a tower calls what it hands over its hidden size.
+    small |= {"hidden_size": text_width} if {"embed_dim", "hidden_size"} <= values.keys() else {}
+    return type(config)(**values | small)
+
+
 def parameters(config_class: Any) -> set[str]:
-    if dataclasses.is_dataclass(config_class):
-        return {field.name for field in dataclasses.fields(config_class)}
-    return set(inspect.signature(config_class).parameters)
+    """A class of vLLM's inherits some as fields, and adds its own in a constructor."""
+    fields = dataclasses.fields(config_class) if dataclasses.is_dataclass(config_class) else ()
+    named = (each for each in inspect.signature(config_class).parameters.values() if each.kind < each.VAR_POSITIONAL)
+    return {field.name for field in fields} | {each.name for each in named}
 
 
 def stated(config: Any) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 from vllm_conformance.models import audio
+from vllm_conformance.models.checkpoint import TEXT_ONLY
 
 AUDIO_POSITIONS_PER_SECOND = 50
 
@@ -46,6 +48,13 @@ class Generation(Task):
 class GenerationFromImages(Task):
     name = "generation from images"
     auto_class = "AutoModelForImageTextToText"
+
+
+class GenerationWithoutTowers(Task):
+    """A model that could see or hear is asked only about text."""
+
+    name = TEXT_ONLY
+    auto_class = "AutoModelForMultimodalLM"
 
 
 class Embedding(Task):
@@ -89,7 +98,15 @@ class Transcription(Task):
 
 TASKS: dict[str, Task] = {
     kind.name: kind()
-    for kind in (Generation, GenerationFromImages, Transcription, Embedding, TokenEmbedding, Classification)
+    for kind in (
+        Generation,
+        GenerationFromImages,
+        GenerationWithoutTowers,
+        Transcription,
+        Embedding,
+        TokenEmbedding,
+        Classification,
+    )
 }
 
 
@@ -98,4 +115,7 @@ def task_for(config: Any, kinds: Collection[str] = (), pooling: str = "") -> Tas
         return TASKS[{"tokens": TokenEmbedding.name, "classify": Classification.name}.get(pooling, Embedding.name)]
     if "vision" in kinds:
         return TASKS[GenerationFromImages.name]
-    return TASKS[Transcription.name if config.model_type == "whisper" else Generation.name]
+    if config.model_type == "whisper":
+        return TASKS[Transcription.name]
+    has_towers = config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES or "unreferenced" in kinds
+    return TASKS[TEXT_ONLY if has_towers and config.get_text_config() is not config else Generation.name]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,13 @@ def _llava(config: Any, tokenizer: Any) -> Any:
     )
 
 
-def _qwen(config: Any, tokenizer: Any) -> Any:
-    merged = (config.vision_config.patch_size * config.vision_config.spatial_merge_size) ** 2
-    size = {"shortest_edge": merged, "longest_edge": 64 * merged}
-    return transformers.Qwen2_5_VLProcessor(
-        transformers.Qwen2VLImageProcessor(size=size), tokenizer, transformers.Qwen2VLVideoProcessor(size=size)
-    )
+def _qwen(generation: str, config: Any, tokenizer: Any) -> Any:
+    patch = config.vision_config.patch_size
+    merged = (patch * config.vision_config.spatial_merge_size) ** 2
+    cut = {"size": {"shortest_edge": merged, "longest_edge": 64 * merged}, "patch_size": patch}
+    videos = transformers.Qwen3VLVideoProcessor if generation == "3" else transformers.Qwen2VLVideoProcessor
+    processor = getattr(transformers, f"Qwen{generation}VLProcessor")
+    return processor(transformers.Qwen2VLImageProcessor(**cut), tokenizer, videos(**cut))
 
 
 def _idefics(config: Any, tokenizer: Any) -> Any:
@@ -78,17 +80,17 @@ class Design:
     tokens: Mapping[str, str]
 
 
+QWEN_TOKENS = {
+    "<|vision_start|>": "vision_start_token_id",
+    "<|vision_end|>": "vision_end_token_id",
+    "<|image_pad|>": "image_token_id",
+    "<|video_pad|>": "video_token_id",
+}
 DESIGNS = {
     "llava": Design(_llava, {"<image>": "image_token_index"}),
-    "qwen2_5_vl": Design(
-        _qwen,
-        {
-            "<|vision_start|>": "vision_start_token_id",
-            "<|vision_end|>": "vision_end_token_id",
-            "<|image_pad|>": "image_token_id",
-            "<|video_pad|>": "video_token_id",
-        },
-    ),
+    "qwen2_vl": Design(partial(_qwen, "2"), QWEN_TOKENS),
+    "qwen2_5_vl": Design(partial(_qwen, "2_5_"), QWEN_TOKENS),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Design(partial(_qwen, "3"), QWEN_TOKENS)),
     "idefics3": Design(
         _idefics,
         {

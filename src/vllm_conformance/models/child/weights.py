@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+MOST_PARAMETERS = 10**8
 LOGIT_SPREAD = 2.0
 # Sharper attention lets single keys matter, such as the one at a window's edge.
 QUERY_GAIN = 2.0
@@ -36,6 +37,20 @@ def noise(seed: int, name: str, shape: Any) -> Any:
     """NumPy's stream, unlike torch's, is the same on every host and release."""
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     return torch.from_numpy(generator.standard_normal(tuple(shape), dtype=np.float32))
+
+
+def require_tiny(model: Any) -> None:
+    """An architecture that nobody has looked at may have a size that the suite does not know to shrink."""
+    if (size := sum(weight.numel() for weight in model.parameters())) > MOST_PARAMETERS:
+        raise ValueError(f"shrunk, it still has {size:,} parameters")
+
+
+def by_shape(seed: int, name: str, shape: Any) -> Any:
+    """A weight for a model of which nothing is known but vLLM's names."""
+    values = noise(seed, name, shape)
+    if len(shape) < 2:
+        return values / 4 + (1 if "norm" in name and "bias" not in name else 0)
+    return values if "embed_tokens" in name else values * (LOGIT_SPREAD if "lm_head" in name else 1) / shape[-1] ** 0.5
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -67,6 +67,8 @@ class Forcing:
         return (self._put(("in", name), args[0], rows, self._is_firm(name, args[0])), *args[1:])
 
     def _after(self, name: str, module: Any, args: Any, output: Any) -> Any:
+        if not torch.is_tensor(output):  # A router may be a linear layer that gives scores and logits.
+            return None
         rows = self._captured.rows(self._sequence, ("out", name)) or self._part_of_fused(name)
         return self._put(("out", name), output, rows, self._is_firm(name, output))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ import transformers
 
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Floats
-from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.checkpoint import TEXT_ONLY, Checkpoint
 from vllm_conformance.models.child import checkpoints, configs, describing, drafters, tokenizing, weights
 from vllm_conformance.models.child.tasks import TASKS, Transcription
 from vllm_conformance.models.recipes import Model
@@ -109,6 +110,9 @@ class ReferenceService(Service):
         self._tokenizer = cache(
             lambda: transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         )
+        if "unreferenced" in model.kinds:
+            stated = json.loads((folder / "config.json").read_bytes())
+            return describing.describe(folder, configs.classless(stated), model)
         config = checkpoints.read_config(folder, trust_remote_code)
         configs.override(config, model.overrides)
         checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
@@ -119,6 +123,8 @@ class ReferenceService(Service):
         task = TASKS[checkpoint.task]
         self._exact, self._inputs = loading.load(model.selector, folder, config, task, trust_remote_code)
         loading.shorten_delta_rule_chunks(self._exact)
+        if checkpoint.task == TEXT_ONLY:  # Some models cannot do without their towers.
+            task.reference_logits(self._exact, torch.tensor([[3, 4]]), [[3, 4]])
         self._checkpoint = replace(checkpoint, scorer=f"{scorer_digest(folder, self._exact)} {model.overrides}")
         return self._checkpoint
 

@@ -1,0 +1,89 @@
+"""The architectures that are installed, and the models that `--model` can name with them."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from vllm_conformance.core.digests import json_digest, source_files, suite_digest
+from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
+from vllm_conformance.core.paths import cache_root
+from vllm_conformance.engine.environment import base_environment
+from vllm_conformance.engine.protocol import IMPORT_SECONDS, IMPORTER, PLUGIN_GROUPS, Survey
+from vllm_conformance.models import catalogue
+from vllm_conformance.models.architectures import Architecture
+from vllm_conformance.models.recipes import Model
+from vllm_conformance.process.supervision import Launcher, log_tail
+
+EVERY = "all"
+
+
+@cache
+def _plugins() -> set[str]:
+    points = (point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group))
+    return {point.module.partition(".")[0] for point in points} - {"vllm"}
+
+
+@cache
+def architectures() -> list[Architecture]:
+    """Asking takes an import of vLLM, so the answer is kept until a file of the stack changes."""
+    files = source_files({"vllm", "transformers", *_plugins()})
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
+    kept = cache_root() / "architectures" / json_digest([stamps, os.environ.get("VLLM_PLUGINS"), suite_digest()])
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(kept.with_suffix(".lock")):
+        try:
+            return msgspec.json.decode(kept.read_bytes(), type=list[Architecture])
+        except (FileNotFoundError, msgspec.DecodeError):
+            kept.write_bytes(msgspec.json.encode(found := _ask()))
+            return found
+
+
+def _ask() -> list[Architecture]:
+    with tempfile.TemporaryDirectory(prefix="vc-") as scratch:
+        importer = Launcher(base_environment(1), Path(scratch, "import.log"), IMPORTER)
+        try:
+            return importer.ask(Survey(), IMPORT_SECONDS)
+        except (EngineFailure, SuiteError) as failure:
+            raise UsageError(f"vLLM cannot list its architectures: {failure}\n{log_tail(importer.log)}") from None
+        finally:
+            importer.close()
+
+
+@cache
+def backends_own(with_vendors_code: bool) -> list[Model]:
+    """Those that a plugin has replaced or added, and on request those for which vLLM has code for each vendor."""
+    try:
+        found = architectures() if with_vendors_code or _plugins() else []
+    except UsageError:  # Without a vLLM that imports, a plan can still be listed, and a run says what is wrong.
+        return []
+    chosen = (each for each in found if each.is_from_plugin or (with_vendors_code and each.has_code_per_vendor))
+    return [each.model for each in chosen if each.model_type]
+
+
+def every_model() -> list[Model]:
+    """One for each architecture that has one."""
+    built_in = catalogue.built_in_models()
+    shared = (built_in[each.served_by] for each in architectures() if each.served_by in built_in)
+    return [*dict.fromkeys(shared), *(each.model for each in architectures() if each.model_type)]
+
+
+def find_model(selector: str) -> Model:
+    try:
+        return catalogue.find_model(selector)
+    except UsageError:
+        is_class_name = selector.isidentifier() and not selector.islower()
+        named = {each.name.lower(): each for each in architectures()} if is_class_name else {}
+        if not (found := named.get(selector.lower())):
+            raise
+    # Two names may differ only in their case.
+    found = next((each for each in architectures() if each.name == selector), found)
+    if found.why_not:
+        raise UsageError(f"there is no tiny {found.name}: {found.why_not}")
+    return find_model(found.served_by) if found.served_by else found.model
