@@ -29,8 +29,8 @@ NO_FLOAT16 = re.compile(r"The model type '\w+' does not support float16")
 # A shape that does not fit, or a weight that has no place, is no refusal.
 NOT_TO_BE_HAD = re.compile(
     r"(?:not|n't|no longer)(?: \w+){0,2} (?:support|implemented|compatible)|unsupported|incompatible|cannot be used"
-    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|requires (Triton|FlashAttention|the V2)|Please set `"
-    r"|No [\w ]+ backend supports",
+    r"|only(?: [\w'\"]+){0,3} support|support\w* only|Input should be|Please set `"
+    r"|requires (?:Triton|FlashAttention|the V2)|No [\w ]+ backend supports",
     re.IGNORECASE,
 )
 NOT_AS_PUBLISHED = re.compile(r"Config' object has no attribute|preprocessor_config\.json|shrunk, it still has")
