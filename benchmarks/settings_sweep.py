@@ -1,4 +1,4 @@
-"""Moves every setting that changes Transformers' output, for each architecture of the sweep, and asks vLLM.
+"""Moves every setting that changes Transformers' output, for each text architecture, and asks vLLM.
 
 python benchmarks/settings_sweep.py FILE [MODEL_TYPE...]
 
@@ -18,13 +18,13 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from settings_experiment import left_at_default, moved
-from sweep import CAUSES, shared_types, tomllib
 
 from vllm_conformance import cli
 from vllm_conformance.engine.environment import base_environment
 from vllm_conformance.models.catalogue import built_in_models, find_model
 from vllm_conformance.models.child import configs, shrinking
 from vllm_conformance.models.recipes import Model, Recipe
+from vllm_conformance.planning.registry import architectures
 from vllm_conformance.pool.host import Host
 from vllm_conformance.results.reader import read_report
 
@@ -67,6 +67,8 @@ def outcome(recipe):
 def findings(model_type):
     """What became of each setting. They are moved together, and halved until each that fails stands alone."""
     recipe = spelt_out(model_type)
+    if outcome(recipe) != "followed":
+        return {}
     values = {path: value for path, (_, value) in left_at_default({model_type: recipe}).items()}
 
     @cache
@@ -83,8 +85,7 @@ def findings(model_type):
 
     # Few models take another activation, so that would cost every model a search.
     activations = tuple(path for path in values if isinstance(values[path], str))
-    found = sorted_out(activations) | sorted_out(tuple(path for path in values if path not in activations))
-    return found if "followed" in found.values() or tried(()) == "followed" else dict.fromkeys(found, "not judged")
+    return sorted_out(activations) | sorted_out(tuple(path for path in values if path not in activations))
 
 
 def print_table(found):
@@ -101,10 +102,10 @@ def main():
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE")
     arguments = parser.parse_args()
     found = json.loads(arguments.file.read_text()) if arguments.file.exists() else {}
-    left_out = {name for cause in tomllib.loads(CAUSES.read_text())["cause"] for name in cause["types"]}
-    left_out |= {model.recipe.model_type for model in built_in_models().values()} | found.keys()
+    shared = (each for each in architectures() if not (each.has_towers or each.pooling or each.guessed_config))
+    left_out = {"", *found} | {model.recipe.model_type for model in built_in_models().values()}
     with Host.shared(base_environment(1)):
-        for model_type in arguments.types or [each for each in shared_types() if each not in left_out]:
+        for model_type in arguments.types or sorted({each.model_type for each in shared} - left_out):
             found[model_type] = findings(model_type)
             print(model_type, found[model_type], file=sys.stderr, flush=True)
             arguments.file.write_text(json.dumps(found))

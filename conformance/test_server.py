@@ -8,6 +8,7 @@ from dataclasses import replace
 from vllm_conformance.api import (
     Call,
     Constraint,
+    Feature,
     Mistake,
     Reason,
     Request,
@@ -309,6 +310,8 @@ def test_route(server, reference, workloads, texts, variant):
         )
 
 
+# The proof is that it answers: without a parser, a server refuses a forced call.
+TOOLS = Feature("tools", {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}, lambda facts: True)
 ARGUMENTS = {
     "type": "object",
     "properties": {"unit": {"enum": ["€", 'a"b']}, "exact": {"type": "boolean"}},
@@ -323,7 +326,7 @@ def called(reply):
     return tuple("".join(part.get(key) or "" for part in parts) for key in ("name", "arguments"))
 
 
-@requirement("tool-call", setup=Setup.of([features.TOOLS], served=True, reads_text=True))
+@requirement("tool-call", setup=Setup.of([TOOLS], served=True, reads_text=True))
 def test_tool_call(server, texts):
     """A forced tool call MUST have the tool's name and arguments that fit its schema, streamed or not."""
     tools = [

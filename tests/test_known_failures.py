@@ -211,6 +211,13 @@ def test_an_entry_can_ask_for_a_processor_without_a_flag(flags, applies):
 cases_of = cache(nameable)
 
 
+def test_an_entry_for_an_architecture_is_not_dead_in_a_run_that_lacks_it(tmp_path):
+    entry = '[[failure]]\ncase = "cpu/{}/*"\nstatus = "crash"\nsignature = "it broke down"\nreason = "a fault"\n'
+    (tmp_path / "known.toml").write_text("format = 1\n" + entry.format("AcmeForCausalLM") + entry.format("Lama"))
+    [problem] = load_known_failures([tmp_path / "known.toml"]).problems(["cpu"], cases_of, "0.32.0", "", date.max)
+    assert "Lama" in problem
+
+
 @pytest.mark.parametrize("version", ["0.28.0", "0.32.0", "0.36.0"])
 def test_each_shipped_pattern_matches_a_case_and_none_expires(version):
     assert shipped().problems(["cpu", "cuda", "rocm", "tpu"], cases_of, version, "", date.max) == []

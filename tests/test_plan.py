@@ -72,8 +72,8 @@ def test_standard_covers_every_requirement_model_and_kind(listed, backend):
     cases, models = listed(f"--backend={backend}"), built_in_models()
     nameable_ones = {each.rpartition("/")[2] for each in nameable(backend, usual_only=True)}
     left = nameable_ones - {case.requirement for case in cases} - {*OPTIONAL, "multimodal.server-race"}
-    assert [each for each in left if not re.search("census|combination|tp4|tp2-pp2|dp2-tp2", each)] == []
-    judged = {case.model for case in cases if case.requirement in ("parity.decode", "pooling.batch")}
+    assert [each for each in left if not re.search("census|combination|tp4|tp2-pp2|dp2-tp2|options-[^3]", each)] == []
+    judged = {case.model for case in cases if case.requirement in ("parity.decode", "pooling.batch", "pooling.server")}
     assert judged >= {name for name, model in models.items() if not model.moves_settings}
     card = {"parity.decode", "batch.single", "sampling.penalties-together-tokens", "recompile.later-plain"}
     for model in ("llama", "deepseek_v2", "granitemoehybrid-uncached", "whisper", "w8a8-static", "llava"):
@@ -86,16 +86,21 @@ def test_release_holds_standard_and_each_model_in_each_mode(listed):
     release = listed("--backend=cpu", "--profile=release")
     assert set(listed("--backend=cpu", "--profile=smoke")) < set(listed("--backend=cpu")) < set(release)
     assert {case.dtype for case in release} == {"bfloat16", "float16", "float32"}
-    assert {case.requirement for case in release} == all_requirements().keys() - {*OPTIONAL, "mode.libraries"}
+    assert {case.requirement for case in release} == all_requirements().keys() - {
+        *OPTIONAL,
+        "mode.libraries",
+        "mode.options-4",
+    }
     for name, model in built_in_models().items():
         assert {case.mode for case in release if case.model == name} >= (
             {"eager"} if model.moves_settings else CPU_MODES
         )
 
 
-def test_each_shipped_finding_is_in_some_profile():
+def test_each_shipped_finding_is_in_some_profile_or_among_all_architectures(listed):
     entries = load_known_failures(sorted((ROOT / "fixtures" / "known-failures").glob("*.toml"))).entries
-    index = CaseIndex(each for backend in ("cpu", "cuda", "rocm") for each in whole_profile(backend, "release"))
+    in_profiles = (each for backend in ("cpu", "cuda", "rocm") for each in whole_profile(backend, "release"))
+    index = CaseIndex([*in_profiles, *map(str, listed("--backend=cpu", "--model=all"))])
     kept = {entry.reason for entry in entries if any(map(index.has_match, entry.patterns))}
     assert {entry.reason for entry in entries} - kept == set()
 

@@ -98,7 +98,7 @@ class OfflineEngine:
             ),
             compiler=CompilerInForce(
                 int(config.optimization_level),
-                config.compilation_config.cudagraph_mode.name,
+                str(config.compilation_config.cudagraph_mode),
                 tuple(config.compilation_config.custom_ops),
                 tuple(config.compilation_config.disabled_custom_ops),
             ),

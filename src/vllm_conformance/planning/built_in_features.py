@@ -204,9 +204,6 @@ ONE_CACHE = Feature(
     took_effect=lambda facts: len(_groups(facts).growing) == 1 and not _groups(facts).fixed,
 )
 
-# The proof is that it answers: without a parser, a server refuses a forced call.
-TOOLS = Feature("tools", {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}, lambda facts: True)
-
 # Set-ups that checks of more than one family share.
 TEXT = Setup("text", reads_text=True)
 SERVER = Setup("server", served=True, reads_text=True)

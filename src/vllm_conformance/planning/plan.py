@@ -56,8 +56,7 @@ def nameable(backend: str, models: Sequence[Model] = (), usual_only: bool = Fals
     """Every case that selectors can name on the backend's own models and these; none on an unknown backend."""
     if not (declared := known_backends().get(backend)):
         return []
-    known = [*default_models(declared), *backends_own(with_vendors_code=False), *models]
-    return list(every_case(declared, list(dict.fromkeys(known)), usual_only))
+    return list(every_case(declared, list(dict.fromkeys([*default_models(declared), *models])), usual_only))
 
 
 def default_models(backend: Backend) -> list[Model]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from functools import cache
@@ -14,7 +15,7 @@ import msgspec
 from vllm_conformance.core.digests import json_digest, source_files, suite_digest
 from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.engine.environment import base_environment
+from vllm_conformance.engine.environment import base_environment, switches_in
 from vllm_conformance.engine.protocol import IMPORT_SECONDS, IMPORTER, PLUGIN_GROUPS, Survey
 from vllm_conformance.models import catalogue
 from vllm_conformance.models.architectures import Architecture
@@ -32,17 +33,16 @@ def _plugins() -> set[str]:
 
 @cache
 def architectures() -> list[Architecture]:
-    """Asking takes an import of vLLM, so the answer is kept until a file of the stack changes."""
+    """Asking takes an import of vLLM, so the answer is kept until a file of the stack or a variable changes."""
     files = source_files({"vllm", "transformers", *_plugins()})
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
-    kept = cache_root() / "architectures" / json_digest([stamps, os.environ.get("VLLM_PLUGINS"), suite_digest()])
+    key, kept = json_digest([stamps, switches_in(os.environ), suite_digest()]), cache_root() / "architectures.json"
     kept.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(kept.with_suffix(".lock")):
-        try:
-            return msgspec.json.decode(kept.read_bytes(), type=list[Architecture])
-        except (FileNotFoundError, msgspec.DecodeError):
-            kept.write_bytes(msgspec.json.encode(found := _ask()))
-            return found
+        with contextlib.suppress(FileNotFoundError, KeyError, msgspec.DecodeError):
+            return msgspec.json.decode(kept.read_bytes(), type=dict[str, list[Architecture]])[key]
+        kept.write_bytes(msgspec.json.encode({key: (found := _ask())}))
+        return found
 
 
 def _ask() -> list[Architecture]:

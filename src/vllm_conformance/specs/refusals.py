@@ -51,13 +51,18 @@ def _finds_no_fit(thrown: Thrown) -> bool:
 
 def _misfit(thrown: Sequence[Thrown], spec: EngineSpec) -> Thrown | None:
     """vLLM may read keys or files that only the published checkpoint has, and a guessed configuration may be wrong."""
-    assert spec.model.recipe
+    recipe = spec.model.recipe
+    assert recipe
     # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
-    is_rough = spec.model.recipe.is_rough and spec.mode.name == (spec.backend.baseline or spec.mode.name)
+    is_rough = recipe.is_rough and spec.mode.name == (spec.backend.baseline or spec.mode.name)
+
+    def builds_the_model(file: str) -> bool:
+        return bool(OF_A_MODEL.search(file)) or not (recipe.has_reference or "/vllm/" in file)
+
     misfits = (
         each
         for each in thrown
-        if NOT_AS_PUBLISHED.search(each.words) or (is_rough and OF_A_MODEL.search(each.origin.file))
+        if NOT_AS_PUBLISHED.search(each.words) or (is_rough and builds_the_model(each.origin.file))
     )
     return next(misfits, None)
 

@@ -18,8 +18,8 @@ def change_attention_inputs(change):
         return original(builder, common_prefix_len, common.replace(**change(common)), **kwargs)
 
 
-@variant("rope-wraps-at-1024", 1024, *FAR)
-@variant("rope-wraps-at-8192", 8192, *FAR)
+@variant("rope-wraps-at-1024", 1024, *FAR, model="llama-yarn")
+@variant("rope-wraps-at-8192", 8192, *FAR, model="llama-yarn")
 def rope_wraps(period):
     """RoPE's table is too short, and later positions start it again."""
     import torch
@@ -40,7 +40,7 @@ def positions_in_fp16(_):
         return original(runner, *args, positions=positions.half().long(), **kwargs)
 
 
-@variant("far-block-lost", None, "context.decode")
+@variant("far-block-lost", None, "context.decode", model="llama-yarn")
 @variant("hybrid-far-block-lost", None, "context.decode", model="granitemoehybrid-uncached")
 def far_block_lost(_):
     """In decode past 4,096 tokens, attention reads one block twice and another never."""
@@ -67,7 +67,7 @@ def state_lost_between_chunks():
         return original(runner, *args, positions=positions, **kwargs)
 
 
-@fault("rows-past-256", "context.large-batch")
+@fault("rows-past-256", "context.large-batch", model="llama-yarn")
 def rows_past_256():
     """A row's index is kept in a byte, so rows past 256 repeat the first ones."""
 
@@ -86,7 +86,7 @@ def last_row_of_a_full_batch():
             hidden[-1] = hidden[0]
 
 
-@fault("last-block-is-scratch", "context.full-cache")
+@fault("last-block-is-scratch", "context.full-cache", mode="compile")
 def last_block_is_scratch():
     """A kernel uses the cache's last block as scratch space."""
 
@@ -97,13 +97,22 @@ def last_block_is_scratch():
 
 
 @variant(
-    "length-buckets-run-out", lambda runner: runner.input_batch.num_tokens_no_spec[0] > 4096, "context.recompile-long"
+    "length-buckets-run-out",
+    lambda runner: runner.input_batch.num_tokens_no_spec[0] > 4096,
+    "context.recompile-long",
+    mode="compile",
 )
-@variant("batch-buckets-run-out", lambda runner: runner.input_batch.num_reqs > 256, "context.recompile-large-batch")
+@variant(
+    "batch-buckets-run-out",
+    lambda runner: runner.input_batch.num_reqs > 256,
+    "context.recompile-large-batch",
+    mode="compile",
+)
 @variant(
     "block-buckets-run-out",
     lambda runner: runner.input_batch.block_table[0].get_numpy_array().max() > 280,
     "context.recompile-full-cache",
+    mode="compile",
 )
 def buckets_run_out(is_beyond):
     """Warmup's buckets end short of what the engine allows."""

@@ -77,7 +77,12 @@ def tiny_top_p_is_no_limit():
             settings.top_p = 1.0
 
 
-@fault("constraint-gives-way", "scheduling.conflict-short-constraint", "scheduling.conflict-masked-constraint")
+@fault(
+    "constraint-gives-way",
+    "scheduling.conflict-short-constraint",
+    "scheduling.conflict-masked-constraint",
+    mode="compile",
+)
 def constraint_gives_way():
     """A constraint that another field contradicts is dropped without a word."""
 
@@ -105,7 +110,7 @@ def chat_adds_a_second_start():
         return original(*args, **kwargs, tokenization_kwargs={"add_special_tokens": True})
 
 
-@fault("decoded-images-are-cached", "multimodal.server-backgrounds", model="llava", public_case="49975")
+@fault("decoded-images-are-cached", "multimodal.server-backgrounds", model="llava", mode="compile", public_case="49975")
 def decoded_images_are_cached():
     """An image is decoded once for all requests that bring the same bytes."""
     decoded = {}
@@ -115,7 +120,13 @@ def decoded_images_are_cached():
         return decoded.setdefault(bytes(data), original(reader, data, *args, **kwargs))
 
 
-@fault("window-of-the-whole-group", "context.unlike-layers-one-cache", model="gemma3_text", public_case="51756")
+@fault(
+    "window-of-the-whole-group",
+    "context.unlike-layers-one-cache",
+    model="gemma3_text",
+    mode="compile",
+    public_case="51756",
+)
 def window_of_the_whole_group():
     """Attention's work is split as if each layer of a cache group had the first one's window."""
     around(f"{ATTENTION_BUILDER}._group_sliding_window")(lambda original, builder: 320)

@@ -10,7 +10,7 @@ PARALLEL = ("parallel.parity", "parallel.sampling", "parallel.mode")
 
 
 @variant("fp8-cache-ignored", {"kv_cache_dtype": "auto"}, "scheduling.fp8-kv-cache", control="fp8-cache-emulated")
-@variant("tensor-parallelism-dropped", {"tensor_parallel_size": 1}, *PARALLEL)
+@variant("tensor-parallelism-dropped", {"tensor_parallel_size": 1}, *PARALLEL, model="llama-uneven")
 @variant("speculation-dropped", {"speculative_config": None}, "speculation.greedy-ngram", "speculation.greedy-draft")
 @variant("block-limit-dropped", {"num_gpu_blocks_override": None}, "scheduling.preemption")
 @variant("sequence-limit-replaced", {"max_num_seqs": 32}, "batch.max-num-seqs-1", "batch.around-64")

@@ -8,7 +8,7 @@ NORM = "vllm.model_executor.layers.layernorm:RMSNorm.__init__"
 REAL_SIZES = "qwen3_moe-real-sizes"
 
 
-@fault("level-is-ignored", "mode.options-0", "mode.options-1", mode="compile")
+@fault("level-is-ignored", "mode.options-0", "mode.options-1", "mode.options-3", mode="compile")
 def level_is_ignored():
     """The platform sets its own optimisation level over the user's."""
     before(f"{ENGINE_ARGS}.create_engine_config")(lambda given, *args: setattr(given, "optimization_level", 2))

@@ -14,7 +14,7 @@ def shared_expert_reduced_twice():
         return tensor_model_parallel_all_reduce(original(expert, hidden))
 
 
-@fault("ranks-draw-apart", "parallel.sampling")
+@fault("ranks-draw-apart", "parallel.sampling", model="llama-uneven")
 def ranks_draw_apart():
     """The second rank samples with randomness of its own, and goes on from its own tokens."""
     import torch
@@ -26,7 +26,7 @@ def ranks_draw_apart():
         return original(*args)
 
 
-@fault("second-rank-ignores-eager", "parallel.mode")
+@fault("second-rank-ignores-eager", "parallel.mode", model="llama-uneven")
 def second_rank_ignores_eager():
     """The second rank compiles its layers, although eager was asked for."""
     from vllm.distributed import get_tensor_model_parallel_rank
@@ -38,7 +38,7 @@ def second_rank_ignores_eager():
                 layer.compile(backend="eager", dynamic=True)
 
 
-@fault("ranks-seeded-apart", "parallel.sampling")
+@fault("ranks-seeded-apart", "parallel.sampling", model="llama-uneven")
 def ranks_seeded_apart():
     """Each rank adds its number to the seed at boot."""
     from vllm.distributed import get_tensor_model_parallel_rank

@@ -18,7 +18,7 @@ def mean_counts_one_token_more():
         return original(method, states, metadata) * lengths / (lengths + 1)
 
 
-@fault("first-token-of-the-batch", "pooling.batch", model="roberta-cls")
+@fault("first-token-of-the-batch", "pooling.batch", "pooling.server", model="roberta-cls")
 def first_token_of_the_batch():
     """Each prompt but the first is pooled from the token before its own first."""
     around(f"{METHODS}:CLSPool.forward")(

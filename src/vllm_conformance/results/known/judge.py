@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from vllm_conformance.results.known.entry import Glob, KnownFailure
 from vllm_conformance.results.known.index import CaseIndex
 from vllm_conformance.results.known.triggers import Triggers
 from vllm_conformance.results.records import Record
+
+# Which of these there are depends on the vLLM and the plugins of each run.
+OF_AN_ARCHITECTURE = re.compile(r"\w(For[A-Z*]\w*|Model)/")
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,8 @@ def _flaw(pattern: Glob, backends: Collection[str], index: Callable[[str], CaseI
         first = Glob(pattern.folded.partition("/")[0])
         if first.is_literal and index(first.text) is None:
             return f"starts with {first.text!r}, which is no known backend"
+        return ""
+    if OF_AN_ARCHITECTURE.search(pattern.text):
         return ""
     # A pattern for several backends is sound if one of them has such a case, though the one in hand may not.
     for backend in dict.fromkeys([*concerned, *_concerned(pattern, known_backends())]):

@@ -1,0 +1,98 @@
+"""Every architecture that the installed vLLM registers has a tiny model, or a reason."""
+
+import numpy as np
+import pytest
+from running import cases, environment, suite
+
+from vllm_conformance.backends.cpu import CPU
+from vllm_conformance.core import evidence
+from vllm_conformance.core.errors import Nonconformance, UsageError
+from vllm_conformance.core.places import CodeLine, Thrown
+from vllm_conformance.core.traffic import Completion, Logprobs, Request
+from vllm_conformance.oracle.consistency import assert_agrees_with_itself
+from vllm_conformance.planning.registry import architectures, every_model, find_model
+from vllm_conformance.specs.refusals import refusal_in
+from vllm_conformance.specs.spec import EngineSpec
+
+REPLACING = """
+def register():
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model("Olmo2ForCausalLM", "acme_models:Olmo2")
+"""
+
+
+def test_each_has_a_model_or_a_reason():
+    models = {model.name for model in every_model()}
+    for each in architectures():
+        assert (each.name in models, each.served_by in models, bool(each.why_not)).count(True) == 1, each
+    assert sum(not each.why_not for each in architectures()) > len(architectures()) / 2
+
+
+def test_a_name_gives_the_model_that_runs_its_code_or_says_why_there_is_none():
+    assert find_model("WhisperForConditionalGeneration").name == "whisper"
+    assert find_model("Qwen3VLForConditionalGeneration").kinds == {"vision"}
+    assert find_model("BertModel").kinds == {"pooling"}
+    assert find_model("OrionForCausalLM").kinds == {"unreferenced"}
+    with pytest.raises(UsageError, match="there is no tiny MedusaModel: the suite builds no drafter"):
+        find_model("MedusaModel")
+    with pytest.raises(UsageError, match="unknown model 'NoSuchForCausalLM'"):
+        find_model("NoSuchForCausalLM")
+
+
+def test_standard_takes_what_a_plugin_replaces_and_release_what_has_code_for_each_vendor(tmp_path):
+    (tmp_path / "acme_models.py").write_text(REPLACING)
+    (info := tmp_path / "acme_models-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme-models\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nacme = acme_models:register\n")
+
+    def models(*words, path=()):
+        listed = suite("list", "--backend=cpu", *words, env=environment(*path)).stdout.split()
+        return {case_id.split("/")[1] for case_id in listed}
+
+    assert models(path=[tmp_path]) - models() == {"Olmo2ForCausalLM"}
+    assert "KimiLinearForCausalLM" in models("--profile=release") - models()
+
+
+@pytest.mark.long
+def test_each_kind_is_served_and_judged(tmp_path):
+    names = ("Qwen3VLForConditionalGeneration", "Mistral3ForConditionalGeneration", "OrionForCausalLM", "BertModel")
+    checks = ("parity.decode", "parity.itself", "multimodal.sizes", "pooling.batch")
+    words = (*(f"--model={name}" for name in names), *(f"--check={check}" for check in checks))
+    assert suite("run", "--backend=cpu", "--mode=eager", *words, "--report", tmp_path).returncode == 0
+    assert [case["status"] for case in cases(tmp_path).values()] == ["pass"] * 5
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "file", "why"),
+    [
+        ("Olmo2ForCausalLM", "AttributeError: 'Olmo2Config' object has no attribute 'a'", "/plugin/a.py", "model"),
+        ("Olmo2ForCausalLM", "KeyError: 'a.weight'", "/vllm/model_executor/models/a.py", None),
+        ("Mistral3ForConditionalGeneration", "KeyError: 'a.weight'", "/vllm/model_executor/models/a.py", "model"),
+        ("Mistral3ForConditionalGeneration", "KeyError: 'a.weight'", "/plugin/a.py", None),
+        ("OrionForCausalLM", "KeyError: 'a.weight'", "/plugin/a.py", "model"),
+    ],
+)
+def test_a_boot_that_the_suites_own_guess_may_have_ended_blames_nobody(model, error, file, why):
+    thrown = Thrown(*error.split(": ", 1), CodeLine(file, 1, "load"), False)
+    refusal = refusal_in([thrown], EngineSpec(CPU, find_model(model), CPU.mode("eager"), "bfloat16"))
+    assert (refusal and refusal.record.why) == why
+
+
+@pytest.mark.parametrize(("moved", "holds"), [(slice(0), True), (slice(3, 5), True), (slice(30, 39), False)])
+def test_a_model_is_held_to_itself_despite_a_few_swapped_experts(moved, holds):
+    def logprobs(values):
+        return Logprobs(np.zeros((len(values), 1), int), values[:, None])
+
+    values = np.random.default_rng(0).normal(-6, 2, 63)
+    other = values.copy()
+    other[moved] += 1
+    request, tokens = Request((3,) * 40, 24), (3,) * 24
+    served = Completion(request, 0, tokens, "length", (), logprobs(values[39:]), logprobs(values[:39]))
+    again = Completion(request, 0, (3,), "length", (), None, logprobs(other))
+    evidence.begin()
+    if holds:
+        assert_agrees_with_itself([served], [again], "bfloat16")
+    else:
+        with pytest.raises(Nonconformance, match="end of the prompt"):
+            assert_agrees_with_itself([served], [again], "bfloat16")
