@@ -18,7 +18,7 @@ from vllm_conformance.results.known.triggers import Triggers
 from vllm_conformance.results.records import Record
 
 # Which of these there are depends on the vLLM and the plugins of each run.
-OF_AN_ARCHITECTURE = re.compile(r"\w(For[A-Z*]\w*|Model)/")
+OF_AN_ARCHITECTURE = re.compile(r"(For[A-Z*]\w*|Model)/")
 
 
 @dataclass(frozen=True)
