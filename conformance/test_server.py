@@ -3,6 +3,7 @@
 import json
 import re
 import time
+import uuid
 from dataclasses import replace
 
 from vllm_conformance.api import (
@@ -310,14 +311,19 @@ def test_route(server, reference, workloads, texts, variant):
         )
 
 
-# The proof is that it answers: without a parser, a server refuses a forced call.
+# A server shows neither of these, so the answers that their checks demand are the proof.
 TOOLS = Feature("tools", {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}, lambda facts: True)
+DETAILS = Feature("usage-details", {"enable_prompt_tokens_details": True}, lambda facts: True)
 ARGUMENTS = {
     "type": "object",
     "properties": {"unit": {"enum": ["€", 'a"b']}, "exact": {"type": "boolean"}},
     "required": ["unit", "exact"],
     "additionalProperties": False,
 }
+
+
+def json_objects_in(text):
+    return [json.loads(each) for each in re.findall(r"\{[^{}]*\}", text)]
 
 
 def called(reply):
@@ -351,8 +357,23 @@ def test_tool_call(server, texts):
         )
 
 
-def json_objects_in(text):
-    return [json.loads(each) for each in re.findall(r"\{[^{}]*\}", text)]
+@requirement("cached-tokens", variants=TEXT_ROUTES, setup=Setup.of([DETAILS], served=True, reads_text=True))
+def test_cached_tokens(engine, server, texts, variant):
+    """Where the usage has details, they MUST count the cached tokens: none at first, and whole blocks after."""
+    engine.require_enabled("prefix-caching")
+    block = engine.facts.block_size
+    for stream in BOTH_WAYS:
+        call = texts.call(variant, 2 * block + 4, 2, stream).with_options(cache_salt=uuid.uuid4().hex)
+        if len(call.request.prompt) + 2 > engine.facts.max_length:
+            raise ruled_out(Reason.SIZE, f"a prompt that crosses two blocks of {block} tokens")
+        details = [server.send([call])[0].answer["usage"].get("prompt_tokens_details") or {} for _ in range(2)]
+        first, again = (each.get("cached_tokens") for each in details)
+        require(
+            first == 0 and again in range(block, len(call.request.prompt), block),
+            "The server's usage is wrong.",
+            f"The server is wrong: {call} counts {first} cached tokens, and {again} when it is sent again.",
+        )
+    witness("a prompt came from the cache", again)
 
 
 @requirement("beam-search", variants=TEXT_ROUTES, setup=SERVER)

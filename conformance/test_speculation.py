@@ -55,6 +55,18 @@ def speculate(engine, reference, workloads, rows, mistakes=()):
     witness("drafts were both accepted and rejected", 0 < accepted < drafted)
 
 
+@requirement("limit", variants=METHODS, setup=METHODS, stage=Stage.MAY_END_ENGINE, inside=True)
+def test_limit(engine, reference, workloads):
+    """Drafts that would reach past the engine's length limit MUST NOT change or end an output that stops there."""
+    usable = workloads.longest
+    # A prompt that repeats itself gives an n-gram drafter something to propose.
+    prompts = [(workloads.tokens(7) * usable)[: usable - room] for room in range(1, 9)]
+    run = engine.generate([Request(prompt, usable - len(prompt), **workloads.logprobs()) for prompt in prompts])
+    assert_served_right(reference.audit(run))
+    # An engine may rightly draft nothing so near its limit, and it must be seen to speculate.
+    speculate(engine, reference, workloads, [{}])
+
+
 @requirement("greedy", variants=METHODS, setup=METHODS)
 def test_greedy(engine, reference, workloads):
     """Greedy tokens and their logprobs MUST be the model's own."""

@@ -112,3 +112,22 @@ def tool_arguments_are_escaped_twice():
 def batch_scales_the_logits():
     """In a step of a few rows, the logits are a third too large."""
     after(LOGITS)(lambda logits, *args: logits.mul_(4 / 3) if 1 < len(logits) < 16 else None)
+
+
+@fault("no-cached-tokens-is-no-count", "server.cached-tokens-chat", "server.cached-tokens-completions", mode="compile")
+def no_cached_tokens_is_no_count():
+    """A count of 0 cached tokens is taken for none."""
+
+    @after("vllm.outputs:RequestOutput.__init__")
+    def _(result, output, *args):
+        output.num_cached_tokens = output.num_cached_tokens or None
+
+
+@fault("drafts-overrun-the-limit", "speculation.limit-ngram", "speculation.limit-draft")
+def drafts_overrun_the_limit():
+    """A row of the block table has no room for the drafts of a request that is about to reach the limit."""
+
+    @before(f"{RUNNER}._prepare_inputs")
+    def _(runner, *args):
+        if runner.speculative_config and max(runner.input_batch.num_tokens_no_spec) + 3 > runner.max_model_len:
+            raise IndexError("planted: the block table's row is too short")

@@ -63,7 +63,7 @@ def mask_forbids_long_tokens():
         bitmask[row, 9:] = 0
 
 
-@fault("mask-skipped-with-penalties", "structured.fields")
+@fault("mask-skipped-with-penalties", "structured.fields", mode="compile")
 def mask_skipped_with_penalties():
     """A batch with penalties takes a path that has no mask."""
 
