@@ -1,4 +1,4 @@
-"""Prints the share of the planted faults that a profile, or a run with a time budget, reaches. See docs/pipelines.md.
+"""Prints the share of the planted faults that a profile, or a run with a time budget, reaches.
 
 A fault counts once a case that must catch it has run. `benchmarks/detection.py` shows that those cases do catch it.
 """

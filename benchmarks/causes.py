@@ -1,4 +1,4 @@
-"""Plants one, two or three faults, and counts the runs whose causes are right. See docs/detection.md."""
+"""Plants one, two or three faults, and counts the runs whose causes are right. See docs/reference/figures.md."""
 
 import argparse
 import contextlib

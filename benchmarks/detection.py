@@ -1,6 +1,6 @@
 """Prints which checks catch each planted fault, beside whether the rule of `check_logprobs_close` does.
 
-Exits 1 if a requirement misses a fault that it must catch. See docs/detection.md.
+Exits 1 if a requirement misses a fault that it must catch. See docs/reference/figures.md.
 """
 
 import argparse

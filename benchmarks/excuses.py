@@ -1,6 +1,6 @@
 """Plants each fault on the cases that the shipped known failures cover, and counts those that an entry excuses.
 
-Exits 1 if there is one. See docs/detection.md.
+Exits 1 if there is one. See docs/reference/figures.md.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Prints the module that `explain` names for each planted fault, and how often it is the right one.
 
-Exits 1 if it is right for fewer than 9 in 10, or accuses a module where none is wrong. See docs/diagnosis.md.
+Exits 1 if it is right for fewer than 9 in 10, or accuses a module where none is wrong. See docs/reference/figures.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do. See docs/speed.md."""
+"""Compares the suite's cost with booting an engine for each test, as vLLM's own tests do."""
 
 import argparse
 import json

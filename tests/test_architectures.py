@@ -70,6 +70,8 @@ def test_each_kind_is_served_and_judged(tmp_path):
         ("Olmo2ForCausalLM", "KeyError: 'a.weight'", "/vllm/model_executor/models/a.py", None),
         ("Mistral3ForConditionalGeneration", "KeyError: 'a.weight'", "/vllm/model_executor/models/a.py", "model"),
         ("Mistral3ForConditionalGeneration", "KeyError: 'a.weight'", "/plugin/a.py", None),
+        ("OrionForCausalLM", "AssertionError: 2 heads", "/vllm/model_executor/layers/a.py", "model"),
+        ("OrionForCausalLM", "TypeError: no such keyword", "/vllm/model_executor/layers/a.py", None),
         ("OrionForCausalLM", "KeyError: 'a.weight'", "/plugin/a.py", "model"),
     ],
 )

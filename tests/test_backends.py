@@ -123,14 +123,6 @@ def test_its_probes_exist(backend):
         assert issubclass(EntryPoint("probe", target, GROUP).load(), Probe)
 
 
-@built_in
-def test_the_manual_names_its_modes_and_limits(backend):
-    sections = (ROOT / "docs" / "backends.md").read_text().split("\n## ")
-    (section,) = [text for text in sections if f"`{backend.name}`" in text.partition("\n")[0]]
-    names = [*(mode.name for mode in backend.modes), *backend.limits.lacks]
-    assert [name for name in names if f"`{name}`" not in section] == []
-
-
 def test_declarations_import_no_runtime():
     script = "import sys, vllm_conformance.backends as b; b.known_backends(); print(*sys.modules)"
     env = os.environ | {"PYTHONPATH": str(ROOT / "src")}

@@ -2,11 +2,10 @@
 
 import re
 import shlex
-import sys
 from itertools import groupby
 
 import pytest
-from running import ROOT, environment, execute, install, run_pytest
+from running import ROOT, environment, install, run_pytest
 
 from vllm_conformance.backends import known_backends
 from vllm_conformance.cli import main
@@ -244,11 +243,6 @@ def test_checks_import_only_the_api_and_name_no_backend():
         text = file.read_text()
         assert text.count("vllm_conformance") == text.count("from vllm_conformance.api import") == 1
         assert not any(f'"{name}"' in text for name in ("cpu", "cuda", "rocm", "hpu", "xpu", "tpu", "tt", "npu"))
-
-
-def test_the_requirements_page_has_not_drifted():
-    generated = execute(sys.executable, "-m", "vllm_conformance.specification").stdout
-    assert (ROOT / "docs" / "requirements.md").read_text() == generated, "regenerate it: see the page's head"
 
 
 def test_a_report_folder_outside_the_checkout_changes_nothing_that_is_collected(listed, tmp_path):

@@ -82,7 +82,9 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoint", _checkpoint, "write a tiny model to a folder, to be served", {"seed": SELECTORS["seed"]}
     )
     checkpoint.add_argument(
-        "model", metavar="MODEL", help="a built-in name, a recipe file, a config.json or tiny:MODEL_TYPE"
+        "model",
+        metavar="MODEL",
+        help="a built-in name, a recipe file, a config.json, tiny:MODEL_TYPE or an architecture's name",
     )
     checkpoint.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty folder")
     gate = add("gate", _gate, "give the verdict from saved reports", {})
@@ -95,23 +97,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     gate.add_argument("--only-regressions", action="store_true", help="hold if nothing is worse than in the baseline")
     show = add("show", _show, "print saved reports, partial ones too", {})
-    show.add_argument("--format", type=str.lower, choices=("terminal", "markdown", "html", "junit"), default="terminal")
+    show.add_argument(
+        "--format",
+        type=str.lower,
+        choices=("terminal", "markdown", "html", "junit"),
+        default="terminal",
+        help="the view (default: terminal)",
+    )
     draft = add("draft", _draft, "print known-failure entries for the unexpected failures in saved reports", {})
     for comparing in (gate, draft):
         comparing.add_argument(
             "--baseline", type=Path, action="append", default=[], metavar="DIR", help="a report to compare to"
         )
     for reader in (gate, show, draft):
-        reader.add_argument("reports", type=Path, nargs="+", metavar="DIR")
+        reader.add_argument("reports", type=Path, nargs="+", metavar="DIR", help="a report's folder")
     explain = add("explain", _explain, "find the smallest traffic, the switch and the module behind a failure", {})
     export = add("export", _export, "write a reproduction of a failure that needs vLLM alone", {})
     export.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
     for diagnosing in (explain, export):
-        diagnosing.add_argument("report", type=Path, metavar="DIR")
+        diagnosing.add_argument("report", type=Path, metavar="DIR", help="a report's folder")
     explain.add_argument("case", nargs="?", metavar="CASE_ID", help="default: one case of each new cause")
-    export.add_argument("case", metavar="CASE_ID")
+    export.add_argument("case", metavar="CASE_ID", help="a case that failed in it")
     scan = add("scan", _scan, "find dispatch on a layer's class in model source", {})
-    scan.add_argument("paths", type=Path, nargs="+", metavar="PATH")
+    scan.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a Python file, or a folder of them")
     return parser
 
 

@@ -48,7 +48,7 @@ SIMPLEST_PROMPTS = (Request((3, 4, 5, 6, 7), 1), Request((8, 9, 10), 1))
 SERVES_NOTHING = "failure on the simplest prompts"
 ENDED_BY = "failure in shared work"
 NO_MODEL = "Give the worker a get_model() that returns the torch module, or declare that it lacks torch-layers."
-NO_PROBE = "It may not fit this version of the plugin. A declaration can name another probe: see docs/vendors.md."
+NO_PROBE = "It may not fit this version of the plugin. A declaration can name another probe: see docs/extending.md."
 
 
 class Handle:

@@ -56,15 +56,13 @@ def _misfit(thrown: Sequence[Thrown], spec: EngineSpec) -> Thrown | None:
     # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
     is_rough = recipe.is_rough and spec.mode.name == (spec.backend.baseline or spec.mode.name)
 
-    def builds_the_model(file: str) -> bool:
-        return bool(OF_A_MODEL.search(file)) or not (recipe.has_reference or "/vllm/" in file)
+    def may_be_ours(each: Thrown) -> bool:
+        file = each.origin.file
+        # A guessed configuration can also break what a layer or a plugin's own model demands of it.
+        is_guessed_wrong = not recipe.has_reference and (each.kind == "AssertionError" or "/vllm/" not in file)
+        return bool(NOT_AS_PUBLISHED.search(each.words) or (is_rough and (OF_A_MODEL.search(file) or is_guessed_wrong)))
 
-    misfits = (
-        each
-        for each in thrown
-        if NOT_AS_PUBLISHED.search(each.words) or (is_rough and builds_the_model(each.origin.file))
-    )
-    return next(misfits, None)
+    return next(filter(may_be_ours, thrown), None)
 
 
 def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:

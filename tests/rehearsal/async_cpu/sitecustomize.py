@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, the CPU keeps a GPU's async scheduling. See docs/rehearsals.md."""
+"""With this folder on PYTHONPATH, the CPU keeps a GPU's async scheduling. See docs/development.md."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, vLLM's Triton kernels and V2 runner work on CPU tensors. See docs/rehearsals.md."""
+"""With this folder on PYTHONPATH, vLLM's Triton kernels and V2 runner work on CPU tensors. See docs/development.md."""
 
 import os
 import sys

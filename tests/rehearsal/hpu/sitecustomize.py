@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, vllm-gaudi runs on the host. See docs/rehearsals.md."""
+"""With this folder on PYTHONPATH, vllm-gaudi runs on the host. See docs/development.md."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, vLLM, torch and oneDNN use no more than VC_INSTRUCTIONS. See docs/rehearsals.md."""
+"""With this folder on PYTHONPATH, vLLM, torch and oneDNN use no more than VC_INSTRUCTIONS. See docs/development.md."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, tpu-inference runs on JAX's CPU backend. See docs/rehearsals.md."""
+"""With this folder on PYTHONPATH, tpu-inference runs on JAX's CPU backend. See docs/development.md."""
 
 import sys
 from pathlib import Path
