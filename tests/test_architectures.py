@@ -1,9 +1,14 @@
 """Every architecture that the installed vLLM registers has a tiny model, or a reason."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from running import cases, environment, suite
 
+from vllm_conformance.planning import registry
+from vllm_conformance.planning.plan import idle_selectors, plan
+from vllm_conformance.planning.selection import Selection
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance, UsageError
@@ -46,12 +51,20 @@ def test_standard_takes_what_a_plugin_replaces_and_release_what_has_code_for_eac
     (info / "METADATA").write_text("Name: acme-models\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nacme = acme_models:register\n")
 
-    def models(*words, path=()):
-        listed = suite("list", "--backend=cpu", *words, env=environment(*path)).stdout.split()
+    def models():
+        listed = suite("list", "--backend=cpu", env=environment(tmp_path, VC_CACHE=str(tmp_path))).stdout.split()
         return {case_id.split("/")[1] for case_id in listed}
 
-    assert models(path=[tmp_path]) - models() == {"Olmo2ForCausalLM"}
-    assert "KimiLinearForCausalLM" in models("--profile=release") - models()
+    assert {name for name in models() if not name.islower()} == {"Olmo2ForCausalLM"}
+    assert "KimiLinearForCausalLM" in {case.model.name for case in plan(Selection("release", ("cpu",)))}
+    assert all(case.model.name.islower() for case in plan(Selection("standard", ("cpu",))))
+
+
+def test_a_plan_says_so_if_the_architectures_could_not_be_listed(monkeypatch):
+    monkeypatch.setattr(registry, "architectures", mock.Mock(side_effect=UsageError("vLLM cannot list them\nlog")))
+    monkeypatch.setattr(registry, "_own_architectures", registry._own_architectures.__wrapped__)
+    [warning] = idle_selectors(Selection("release", ("cpu",)))
+    assert warning == "Warning: the backend's own architectures are not tested, as vLLM cannot list them"
 
 
 @pytest.mark.long

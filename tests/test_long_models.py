@@ -21,7 +21,8 @@ from vllm_conformance.reference.child import rounding  # noqa: E402
 from vllm_conformance.reference.child.chunking import Chunker  # noqa: E402
 
 TEXT_MODELS = [name for name, model in built_in_models().items() if not (model.kinds or model.moves_settings)]
-MEANT_FOR = sorted({case.model.name for case in plan(Selection("release", ("cpu",), checks=("context",)))})
+TEXT_MODELS.remove("qwen3_moe-real-sizes")  # It is never lengthened, and is slow to build.
+MEANT_FOR = sorted({case.model.name for case in plan(Selection("release", ("cpu",), checks=("context.decode",)))})
 TOKENS = tuple(np.random.default_rng(0).integers(3, 511, 8192 + 128).tolist())
 BLOCK = 128
 
@@ -136,7 +137,7 @@ def test_the_largest_tensor_grows_with_the_length_and_not_with_its_square():
 def test_a_tiny_models_tokenizer_still_reads_text_once_transformers_has_loaded_it(tmp_path, name):
     config = configs.build_config(built_in_models()[name].recipe)
     config.save_pretrained(tmp_path)
-    checkpoints._save_tokenizer(config, "it", False, tmp_path)
+    checkpoints._save_tokenizer(config, False, "it", False, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     text = tokenizer.decode([60, 70, 80])
     assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text != ""

@@ -101,7 +101,8 @@ def test_outputs_are_varied(name):
     assert (best == torch.tensor(PROMPT)).float().mean() < 0.1
 
 
-@pytest.mark.parametrize("name", RECIPES)
+# That model has a single layer, so a swap reaches no other token.
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "qwen3_moe-real-sizes"])
 def test_routers_are_far_from_ties(name):
     model = model_of(name)
     routers = weights.routers(model)

@@ -16,7 +16,7 @@ from vllm_conformance.planning.cases import Case, applies, every_case, served_dt
 from vllm_conformance.planning.discovery import all_requirements
 from vllm_conformance.planning.features import PLAIN
 from vllm_conformance.planning.profiles import Checks, ProfileRow, profile
-from vllm_conformance.planning.registry import backends_own
+from vllm_conformance.planning.registry import backends_own, unlisted
 from vllm_conformance.planning.requirements import Requirement
 from vllm_conformance.planning.selection import Selection
 from vllm_conformance.planning.shares import shard
@@ -44,7 +44,8 @@ def idle_selectors(selection: Selection) -> list[str]:
         if ids and backend not in planned:
             raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
     names = (*(model.name for model in selection.models), *selection.modes, *selection.dtypes, *selection.checks)
-    return [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
+    idle = [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
+    return idle + ([] if selection.models else unlisted(selection.profile))
 
 
 def whole_profile(backend: str, name: str) -> list[str]:
@@ -69,7 +70,8 @@ class _Planner:
             selection = replace(selection, modes=(asked.name,))
         self._backend, self._selection = backend, selection
         self._first, *_ = defaults = default_models(backend)
-        self._models = list(selection.models) or [*defaults, *self._installed_models()]
+        takes_others = not (selection.models or backend.checkpoints)
+        self._models = [*(selection.models or defaults), *(backends_own(selection.profile) if takes_others else ())]
         self._words = {model.name: self._words_for(model) for model in self._models}
         self._cases: dict[CaseId, Case] = {}
 
@@ -90,11 +92,6 @@ class _Planner:
         if selection.endpoint:  # One server takes them all, and it is cold only once.
             return sorted(cases, key=lambda case: (not case.setup.cold, case.requirement.stage))
         return self._in_order(self._sharing(cases, own.row, own.shared))
-
-    def _installed_models(self) -> list[Model]:
-        profile, backend = self._selection.profile, self._backend
-        takes_tiny_models = not (backend.checkpoints or profile == "smoke")
-        return backends_own(with_vendors_code=profile == "release") if takes_tiny_models else []
 
     def _words_for(self, model: Model) -> set[str]:
         is_own, named = not is_built_in(model), model in self._selection.models

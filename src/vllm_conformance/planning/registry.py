@@ -56,15 +56,25 @@ def _ask() -> list[Architecture]:
             importer.close()
 
 
+def backends_own(profile: str) -> list[Model]:
+    """Those that a plugin has replaced or added, and in `release` those for which vLLM has code for each vendor."""
+    return [each.model for each in _own_architectures(profile)[0] if each.model_type]
+
+
+def unlisted(profile: str) -> list[str]:
+    """A plan can be listed without a vLLM that imports, so this is only a warning."""
+    cause = _own_architectures(profile)[1]
+    return [f"Warning: the backend's own architectures are not tested, as {cause}"] if cause else []
+
+
 @cache
-def backends_own(with_vendors_code: bool) -> list[Model]:
-    """Those that a plugin has replaced or added, and on request those for which vLLM has code for each vendor."""
+def _own_architectures(profile: str) -> tuple[list[Architecture], str]:
+    is_release = profile == "release"
     try:
-        found = architectures() if with_vendors_code or _plugins() else []
-    except UsageError:  # Without a vLLM that imports, a plan can still be listed, and a run says what is wrong.
-        return []
-    chosen = (each for each in found if each.is_from_plugin or (with_vendors_code and each.has_code_per_vendor))
-    return [each.model for each in chosen if each.model_type]
+        found = architectures() if is_release or (profile == "standard" and _plugins()) else []
+    except UsageError as error:
+        return [], str(error).partition("\n")[0]
+    return [each for each in found if each.is_from_plugin or (is_release and each.has_code_per_vendor)], ""
 
 
 def every_model() -> list[Model]:

@@ -49,7 +49,7 @@ NO_POOLING = "Transformers has no such model of text, and only models that gener
 def survey() -> list[Architecture]:
     counterparts = _counterparts()
     found = [_architecture(each, counterparts) for each in registry.architectures()]
-    # Each of these names has its own code in Transformers, which the one wrapper borrows.
+    # A name without a good model takes the best one with its class. One wrapper serves many of Transformers' models.
     models = {
         each.implementation: each.served_by or each.name
         for each in sorted(found, key=lambda each: bool(each.guessed_config))[::-1]
