@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from running import cases, environment, suite
 
-from vllm_conformance.planning import registry
-from vllm_conformance.planning.plan import idle_selectors, plan
-from vllm_conformance.planning.selection import Selection
 from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Nonconformance, UsageError
 from vllm_conformance.core.places import CodeLine, Thrown
 from vllm_conformance.core.traffic import Completion, Logprobs, Request
 from vllm_conformance.oracle.consistency import assert_agrees_with_itself
+from vllm_conformance.planning import registry
+from vllm_conformance.planning.plan import idle_selectors, plan
 from vllm_conformance.planning.registry import architectures, every_model, find_model
+from vllm_conformance.planning.selection import Selection
 from vllm_conformance.specs.refusals import refusal_in
 from vllm_conformance.specs.spec import EngineSpec
 

@@ -1,4 +1,4 @@
-"""Runs one computation exactly, as the cell's dtype would, and across its routers' near ties."""
+"""Runs one computation exactly, as the cell's dtype would, and across whatever rounding may tip."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from vllm_conformance.core.traffic import Floats
 from vllm_conformance.reference.child.activations import InputRounding, RoundInputs
 from vllm_conformance.reference.child.rounding import AccumulateInFp32
 from vllm_conformance.reference.child.routing import Routing
+from vllm_conformance.reference.child.sinks import Sinks
 from vllm_conformance.reference.protocol import Score
 
 
@@ -25,6 +27,8 @@ class Passes:
     has_routers: bool
     inputs: Mapping[object, InputRounding]
     kernels_round_inputs: bool = False
+    # Seeded weights make no attention sinks.
+    is_trained: bool = False
 
     def score(self, compute: Callable[[Any], Mapping[Any, Floats]]) -> dict[Any, Score]:
         """`compute` takes a model, and must ask it the same each time."""
@@ -42,9 +46,11 @@ class Passes:
                     stack.enter_context(RoundInputs(model, inputs))
                 return compute(model)
 
-        exact = run(self.exact, [], routing.exact())
+        sinks = Sinks(self.exact if self.is_trained else torch.nn.Module())
+        exact = run(self.exact, [sinks.watched()], routing.exact())
         rounded = run(self.rounded, [AccumulateInFp32()], routing.rounded())
-        swapped = run(self.exact, [], routing.swapped()) if routing.nearly_ties else {}
+        may_tip = routing.nearly_ties or sinks.were_seen
+        swapped = run(self.exact, [sinks.damped()], routing.swapped()) if may_tip else {}
         return {
             key: Score(values, values + np.float32(self.share) * (rounded[key] - values), swapped.get(key))
             for key, values in exact.items()

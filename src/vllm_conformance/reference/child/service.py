@@ -100,7 +100,7 @@ class ReferenceService(Service):
         torch.set_grad_enabled(False)
         self._exact: Any = None
         self._rounded: dict[str, Any] = {}
-        self._chunks_exactly = False
+        self._chunks_exactly, self._is_trained = False, not model.recipe
         if model.recipe:
             folder = checkpoints.write_tiny(
                 model.recipe, seed, model.length, model.reads_text, model.vocabulary, model.predictable
@@ -224,8 +224,9 @@ class ReferenceService(Service):
         share, narrow = (FP32_NOISE_SHARE, "bfloat16") if dtype == "float32" else (1.0, dtype)
         if narrow not in self._rounded:
             self._rounded[narrow] = rounding.rounded_copy(self._exact, getattr(torch, narrow))
+        has_routers = "moe" in self._checkpoint.traits
         return Passes(
-            self._exact, self._rounded[narrow], share, "moe" in self._checkpoint.traits, self._inputs, rounds_inputs
+            self._exact, self._rounded[narrow], share, has_routers, self._inputs, rounds_inputs, self._is_trained
         )
 
     @contextlib.contextmanager
