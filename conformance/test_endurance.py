@@ -40,7 +40,7 @@ def mixed_load(engine, workloads):
     return [workloads.within_warmup(request) for request in requests]
 
 
-def long_service(engine, reference, workloads):
+def long_service(engine, workloads):
     def serve():
         runs, held = [], []
         for turn in range(WARMING_ROUNDS + ROUNDS * workloads.scale):
@@ -56,7 +56,7 @@ def long_service(engine, reference, workloads):
 @requirement("answers", setup=features.REUSED_BLOCKS, inside=True)
 def test_answers(engine, reference, workloads):
     """Over thousands of requests, with aborts and preemption, the answers MUST stay right."""
-    runs, _, _ = long_service(engine, reference, workloads)
+    runs, _, _ = long_service(engine, workloads)
     measure("requests", ROWS * len(runs))
     for run in (*(replace(each, completions=each.completions[::5]) for each in runs[:-1:4]), runs[-1]):
         assert_served_right(reference.audit(run))
@@ -64,17 +64,17 @@ def test_answers(engine, reference, workloads):
 
 
 @requirement("recompile", setup=features.REUSED_BLOCKS, inside=True)
-def test_recompile(engine, reference, workloads):
+def test_recompile(engine, workloads):
     """Once it has served some hundreds of such requests, thousands more MUST compile nothing."""
     engine.inside.require_warmup()
-    _, compiled, _ = long_service(engine, reference, workloads)
+    _, compiled, _ = long_service(engine, workloads)
     assert_nothing_compiled(compiled, "A long service compiled", engine.inside.blind_probes)
 
 
 @requirement("holdings", setup=features.REUSED_BLOCKS, inside=True)
-def test_holdings(engine, reference, workloads):
+def test_holdings(engine, workloads):
     """Afterwards it MUST hold no more blocks, tensors, objects, files or threads than before."""
-    runs, _, (before, after) = long_service(engine, reference, workloads)
+    runs, _, (before, after) = long_service(engine, workloads)
     growth = {kind: after.get(kind, 0) - before.get(kind, 0) for kind in LEEWAY}
     for kind in growth:
         measure(f"growth in {kind}", growth[kind])

@@ -25,7 +25,6 @@ from vllm_conformance.process.wire import Question, Value
 
 IMPORTER = "vllm_conformance.engine.child.importer:Importer"
 IMPORT_SECONDS = 300.0
-PLUGIN_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins", "vllm.logits_processors")
 
 
 class Survey(Question[list[Architecture]]):

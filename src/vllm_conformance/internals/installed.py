@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import sys
+from functools import cache
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
 from typing import Any
@@ -136,6 +137,7 @@ def argument_fields() -> dict[str, Any]:
     }
 
 
+@cache
 def server_arguments() -> frozenset[str]:
     """Read from the source, as importing the server takes seconds."""
     sources = Path(vllm.__file__).with_name("entrypoints").glob("*/cli_args.py")

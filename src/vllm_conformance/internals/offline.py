@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+# Before vLLM, which it prepares.
 from vllm_conformance.internals import changes, installed  # isort: split
 
-# Before vLLM, which it prepares.
 import torch
 from vllm import LLM, PoolingParams, SamplingParams, envs
 from vllm.exceptions import VLLMValidationError

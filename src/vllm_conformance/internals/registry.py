@@ -26,7 +26,7 @@ class Registered:
     # The tables of vLLM's that list it, such as "text generation". A plugin's own architecture is in none.
     uses: frozenset[str]
 
-    @property
+    @cached_property
     def sources(self) -> list[Path]:
         """Of vLLM's own code only."""
         if not self.module.startswith("vllm."):

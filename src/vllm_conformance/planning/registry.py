@@ -6,7 +6,6 @@ import contextlib
 import os
 import tempfile
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import filelock
@@ -16,7 +15,8 @@ from vllm_conformance.core.digests import json_digest, source_files, suite_diges
 from vllm_conformance.core.errors import EngineFailure, SuiteError, UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.engine.environment import base_environment, switches_in
-from vllm_conformance.engine.protocol import IMPORT_SECONDS, IMPORTER, PLUGIN_GROUPS, Survey
+from vllm_conformance.engine.plugins import plugin_packages
+from vllm_conformance.engine.protocol import IMPORT_SECONDS, IMPORTER, Survey
 from vllm_conformance.models import catalogue
 from vllm_conformance.models.architectures import Architecture
 from vllm_conformance.models.recipes import Model
@@ -26,16 +26,10 @@ EVERY = "all"
 
 
 @cache
-def _plugins() -> set[str]:
-    points = (point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group))
-    return {point.module.partition(".")[0] for point in points} - {"vllm"}
-
-
-@cache
 def architectures() -> list[Architecture]:
     """Asking takes an import of vLLM, so the answer is kept until a file of the stack or a variable changes."""
-    files = source_files({"vllm", "transformers", *_plugins()})
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
+    files = source_files({"vllm", "transformers", *plugin_packages()})
+    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files.values()]
     key, kept = json_digest([stamps, switches_in(os.environ), suite_digest()]), cache_root() / "architectures.json"
     kept.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(kept.with_suffix(".lock")):
@@ -71,7 +65,7 @@ def unlisted(profile: str) -> list[str]:
 def _own_architectures(profile: str) -> tuple[list[Architecture], str]:
     is_release = profile == "release"
     try:
-        found = architectures() if is_release or (profile == "standard" and _plugins()) else []
+        found = architectures() if is_release or (profile == "standard" and plugin_packages()) else []
     except UsageError as error:
         return [], str(error).partition("\n")[0]
     return [each for each in found if each.is_from_plugin or (is_release and each.has_code_per_vendor)], ""

@@ -14,7 +14,7 @@ from vllm_conformance.core.digests import source_digest, source_files
 from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.version import version as suite_version
-from vllm_conformance.engine.protocol import PLUGIN_GROUPS
+from vllm_conformance.engine.plugins import plugin_packages, plugin_points
 from vllm_conformance.engine.switches import callers_switches
 
 # Files in which kernel drivers state their version.
@@ -37,12 +37,12 @@ def inspect_stack() -> Stack:
     backend = backend_for(classes)
     if backend and backend.forkable:
         installed.preload()
-    plugins = [point for group in PLUGIN_GROUPS for point in metadata.entry_points(group=group)]
+    plugins = plugin_points()
     build = {point.dist.name: point.dist.version for point in plugins if point.dist}
     for package in backend.packages if backend else ():
         with contextlib.suppress(metadata.PackageNotFoundError):
             build[package] = metadata.version(package)
-    packages = {"vllm", *(point.module.partition(".")[0] for point in plugins)}
+    packages = {"vllm", *plugin_packages()}
     build |= {
         "vllm": installed.version(),
         "torch": str(torch.__version__),
@@ -74,7 +74,7 @@ def inspect_stack() -> Stack:
         unmet_needs=_unmet_needs(backend) if backend else (),
         rehearsal=_stand_in(backend),
         libraries=libraries.versions(registering),
-        plugin_packages=tuple(sorted(packages - {"vllm"})),
+        plugin_packages=tuple(sorted(plugin_packages())),
         switches=callers_switches(source_files(packages | registering)),
     )
 

@@ -16,6 +16,12 @@ Json = dict[str, Any]
 Messages = list[dict[str, Any]]
 # Not every release or gateway has the other routes.
 REQUIRED_ROUTES = ("completions", "chat")
+OF_AN_ABSENT_ROUTE = (403, 404, 405)
+
+
+def turned_down(status: int) -> str:
+    """The headline for a valid request that got this status."""
+    return f"The server {'failed on' if status >= 500 else 'refused'} a valid request."
 
 
 @dataclass(frozen=True)
@@ -72,12 +78,9 @@ class Reply:
         said = f"{self.status}: {json.dumps(self.body.get('error', self.body)):.600}"
         if self.is_refused_for_speculation:
             raise ruled_out(Reason.REFUSED, "logit_bias and min_p under speculation", f"It answered {said}")
-        if self.status in (403, 404, 405) and self.call.route not in REQUIRED_ROUTES:
+        if self.status in OF_AN_ABSENT_ROUTE and self.call.route not in REQUIRED_ROUTES:
             raise ruled_out(Reason.REFUSED, f"the {self.call.route} route", f"It answered {said}")
-        verb = "failed on" if self.status >= 500 else "refused"
-        raise Nonconformance(
-            f"The server {verb} a valid request.", f"For {self.call}, it gave {said}", culprits=(self.complaint,)
-        )
+        raise Nonconformance(turned_down(self.status), f"For {self.call}, it gave {said}", culprits=(self.complaint,))
 
     @property
     def complaint(self) -> str:

@@ -21,7 +21,7 @@ from vllm_conformance.engine.driver import Driver, Launch
 from vllm_conformance.engine.environment import free_port
 from vllm_conformance.engine.http import description
 from vllm_conformance.engine.http.address import api_key
-from vllm_conformance.engine.http.calls import Call, Exchange, Json, Reply
+from vllm_conformance.engine.http.calls import OF_AN_ABSENT_ROUTE, Call, Exchange, Json, Reply, turned_down
 from vllm_conformance.engine.http.client import OF_A_GATEWAY, Client, Unrest
 from vllm_conformance.engine.http.command import server_words
 from vllm_conformance.engine.http.routes import body_of, completions_of
@@ -105,11 +105,10 @@ class HttpDriver(Driver):
     def post(self, path: str, fields: Json, wav: bytes | None) -> Json:
         with self.launch.progress.during("serving", f"waiting for {self.launch.name}"):
             status, text = self.client.exchange(path, {"model": self.model, **fields}, wav)
-        if status in (403, 404, 405):
+        if status in OF_AN_ABSENT_ROUTE:
             raise ruled_out(Reason.REFUSED, f"the route {path}", f"It answered {status}.")
         if status != 200:
-            verb = "failed on" if status >= 500 else "refused"
-            raise Nonconformance(f"The server {verb} a valid request.", f"At {path}, it gave {status}: {text:.600}")
+            raise Nonconformance(turned_down(status), f"At {path}, it gave {status}: {text:.600}")
         return dict(json.loads(text))
 
     def _require_alive(self, failed: Reply) -> None:
