@@ -1,6 +1,7 @@
 """The HTTP client, against local servers that behave as gateways do."""
 
 import contextlib
+import gc
 import http.server
 import json
 import threading
@@ -60,6 +61,15 @@ def test_an_answer_that_is_only_kept_alive_is_a_hang(driver_of, stream, part):
         driver.send([Call(CALL.request, stream=stream, raw=b"{}")])
     with pytest.raises(Timeout):
         driver.client.fetch("/health")
+
+
+@pytest.mark.parametrize("watch_health", [False, True])
+def test_a_hang_leaves_nothing_for_the_garbage_collector_to_log(driver_of, caplog, watch_health):
+    served = driver_of(lambda _: (200, without_end(b" "))).client
+    with pytest.raises(Timeout):
+        served.send([(CALL, CALL.raw)] * 3, lambda silence: silence > 0.1, watch_health)
+    gc.collect()
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
 
 
 @pytest.mark.parametrize("status", [502, 503, 504])

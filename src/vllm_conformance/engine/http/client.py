@@ -52,6 +52,13 @@ def _hung(seconds: float) -> Timeout:
     return Timeout("The server hung.", f"It was silent for {seconds:.4g} s.")
 
 
+async def _abandon(*futures: asyncio.Future[Any]) -> None:
+    """An outcome that nobody has read is logged by the garbage collector, in the middle of whatever runs then."""
+    for future in futures:
+        future.cancel()
+    await asyncio.gather(*futures, return_exceptions=True)
+
+
 class Client:
     def __init__(self, url: str, key: str, timeout: float, may_have_gateway: bool = False) -> None:
         self.url, self._key, self._timeout = url, key, timeout
@@ -101,16 +108,19 @@ class Client:
                 arrivals, pauses, delays, crowding = Arrivals([call for call, _ in calls]), [0.0], [0.0], []
                 replies = asyncio.gather(*(self._exchange(http, *each, arrivals) for each in calls))
                 health = asyncio.gather(*([self._watch_health(http, replies, delays)] if watch_health else []))
-                self._heard = time.monotonic()
-                while not replies.done():
-                    silence = time.monotonic() - self._heard
-                    if waiting(silence) or silence > self._timeout:
-                        raise _hung(min(silence, self._timeout))
-                    began = time.perf_counter()
-                    await asyncio.wait([replies], timeout=PULSE_SECONDS)
-                    pauses.append(time.perf_counter() - began - PULSE_SECONDS)
-                    crowding.append(_runnable_per_core())
-                await health
+                try:
+                    self._heard = time.monotonic()
+                    while not replies.done():
+                        silence = time.monotonic() - self._heard
+                        if waiting(silence) or silence > self._timeout:
+                            raise _hung(min(silence, self._timeout))
+                        began = time.perf_counter()
+                        await asyncio.wait([replies], timeout=PULSE_SECONDS)
+                        pauses.append(time.perf_counter() - began - PULSE_SECONDS)
+                        crowding.append(_runnable_per_core())
+                    await health
+                finally:
+                    await _abandon(replies, health)
                 return replies.result(), Unrest(max(pauses), max(delays), statistics.fmean(crowding or [1]))
 
         with self._naming_failures():
