@@ -3,15 +3,18 @@
 import re
 import shutil
 import time
+from unittest.mock import MagicMock
 
 import pytest
 from report_builders import LLAMA, LLAMA_BATCH, MISTRAL, case, ruling_on, write_report
 from running import ROOT
 
 from vllm_conformance.cli import main
-from vllm_conformance.core.errors import Crash, OutOfTime, looking_into
+from vllm_conformance.core.errors import Crash, OutOfTime, SuiteError, Timeout, Unsupported, looking_into
 from vllm_conformance.core.unsupported import Reason, ruled_out
 from vllm_conformance.process import progress
+from vllm_conformance.process.service import own_fault
+from vllm_conformance.reference.client import ReferenceClient
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.reader import read_report
 
@@ -144,3 +147,27 @@ def test_an_outcome_keeps_its_facts_when_it_gains_details():
     amended = crash.amended("Again.", trigger=("lora",))
     assert str(amended) == "The smallest set that fails is: lora.\nIt died.\nOf a signal.\nAgain."
     assert (amended.frame, amended.record.place, amended.record.clause) == ("a.py:1 in f", "a.py in f", "It died.")
+
+
+def raised_in_a_child(error):
+    try:
+        raise error
+    except Exception as caught:
+        return own_fault("The suite failed in a child process", caught)
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        (raised_in_a_child(KeyError("rope_theta")), Unsupported),
+        (raised_in_a_child(OSError(28, "No space left on device")), SuiteError),
+        (raised_in_a_child(MemoryError()), SuiteError),
+        (Crash("The engine's process died."), SuiteError),
+        (Timeout("The engine hung."), SuiteError),
+    ],
+)
+def test_an_accident_of_the_host_does_not_rule_an_architecture_out(tmp_path, ending, outcome):
+    (tmp_path / "log").touch()
+    child = MagicMock(log=tmp_path / "log", **{"receive.side_effect": ending})
+    with pytest.raises(outcome):
+        ReferenceClient(lambda: child, progress.Progress(print), 0, False).checkpoint(MagicMock())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import os
 from collections.abc import Callable
 
 from vllm_conformance.core.errors import EngineFailure, SuiteError, Unsupported, UsageError
@@ -18,6 +20,12 @@ from vllm_conformance.reference.protocol import Prepare, ReadVocabulary
 SERVICE = "vllm_conformance.reference.child.service:ReferenceService"
 # Without a heartbeat: a download, or loading a large checkpoint.
 DEADLINE_SECONDS = 3600.0
+
+
+def _is_about_the_model(failure: SuiteError) -> bool:
+    """A process that died or hung, a full disk and a full memory say nothing of what Transformers can build."""
+    exhausted = ("MemoryError", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)))
+    return bool(failure.thrown) and not any(words in str(each) for each in failure.thrown for words in exhausted)
 
 
 class ReferenceClient:
@@ -47,6 +55,8 @@ class ReferenceClient:
             try:
                 self._prepared = self._receive(child, Prepare(model, *self._settings), f"preparing {model.name}")
             except (UsageError, SuiteError) as refusal:
+                if isinstance(refusal, SuiteError) and not _is_about_the_model(refusal):
+                    raise
                 if model.recipe and model.recipe.architecture:  # The user gave no recipe that could be at fault.
                     self._prepared = ruled_out(Reason.MODEL, "a tiny form that Transformers can build", str(refusal))
                 elif isinstance(refusal, UsageError):
