@@ -116,6 +116,15 @@ def test_an_old_reports_failing_set_is_read_from_its_message(parts):
             ' File "csrc/moe.cpp", line 7, in void (anonymous namespace)::fused<float, gemm::Micro>(int)\n',
             "csrc/moe.cpp:7 in fused",
         ),
+        (
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/v1/executor/loop.py", line 1, in run\n'
+            ' File "/a/site-packages/vllm/quicker.py", line 2, in forward\nAssertionError\n'
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/v1/executor/loop.py", line 1, in run\n'
+            " File \"/a/site-packages/vllm/reported.py\", line 3, in draft\nAttributeError: no 'drafter'\n"
+            'Traceback (most recent call last):\n File "/a/site-packages/vllm/v1/engine/core.py", line 4, in boot\n'
+            "RuntimeError: Worker failed with error 'no 'drafter'', please check the stack trace above",
+            "vllm/reported.py:3 in draft",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

@@ -24,6 +24,8 @@ _DUMP = re.compile(r"Fatal Python error.*|Current thread 0x.*")
 # What vLLM puts before each line of a process or of a logged stack.
 _PREFIX = re.compile(r"^(?:\x1b\[[\d;]*m|\(\w+ pid=\d+\) ?|ERROR [\d :-]+ \[\S+\] ?)+", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception))\b:? ?(.*(?:\n(?:\w+\n)?  .*)*)", re.MULTILINE)
+# How the engine passes on the error of one of its workers.
+_OF_A_WORKER = re.compile(r"Worker failed with error '(.+?)(?:', please check|$)", re.MULTILINE)
 _RAISE = re.compile(r"\s*raise\b")
 
 
@@ -113,7 +115,10 @@ def _chains(log: str) -> list[list[str]]:
             chains[-1].append(stack)
         if chains:
             break
-    return sorted(chains, key=_was_handled)
+    # Ranks that fail in different ways race to the log, and the engine always passes on the same one's error.
+    quoted = _OF_A_WORKER.search(log)
+    reported = [chain for chain in chains if quoted and quoted[1] in chain[-1] and quoted[0] not in chain[-1]]
+    return sorted(chains, key=lambda chain: (_was_handled(chain), chain not in reported))
 
 
 def _was_handled(chain: list[str]) -> bool:
