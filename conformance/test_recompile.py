@@ -3,12 +3,14 @@
 from vllm_conformance.api import (
     IMAGE_SIZES,
     EngineFailure,
+    Reason,
     Stage,
     assert_nothing_compiled,
     measure,
     repeated_layers,
     require,
     requirement,
+    ruled_out,
     serve_together,
     witness,
 )
@@ -142,10 +144,12 @@ def test_cache_limit(engine, workloads):
 @requirement("depth", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=lambda scope: bool(scope.mode.regional))
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
+    if (types := reference.checkpoint.layer_types) and len({*types[1:]}) == len(types[1:]):
+        raise ruled_out(Reason.MODEL, "two layers of one kind after its first")
     seen = survey(engine, workloads)
     engine.inside.require_model()
     layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
-    repeats = repeated_layers(layers, reference.checkpoint.layer_types)
+    repeats = repeated_layers(layers, types)
     measure("graphs", sum(len(layer.graphs) for layer in layers))
     own = [
         f"{layer.name} compiled {graph.function}; guard: {graph.cause}" for layer in repeats for graph in layer.graphs

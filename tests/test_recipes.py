@@ -176,3 +176,9 @@ def test_the_draft_model_has_other_weights(name):
     plain = logprobs(model_of(name))
     with torch.no_grad(), service._merged([model_of(name)], DISTURBING_SEED):
         assert (logprobs(model_of(name)).argmax(-1) != plain.argmax(-1)).any()
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if "layer_types" in recipe.config])
+def test_a_kind_of_layer_repeats_after_the_first_layer(name):
+    later = RECIPES[name].config["layer_types"][1:]
+    assert len(set(later)) < len(later)
