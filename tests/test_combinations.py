@@ -13,12 +13,13 @@ from vllm_conformance.backends.cpu import CPU
 from vllm_conformance.core import evidence
 from vllm_conformance.core.errors import Crash, Nonconformance, Timeout
 from vllm_conformance.core.meetings import FEATURES, headline
-from vllm_conformance.core.places import innermost_frame
+from vllm_conformance.core.places import CodeLine, Thrown, innermost_frame
 from vllm_conformance.core.subsets import apart, smallest
 from vllm_conformance.handles.combination import Combination
 from vllm_conformance.oracle.assertions import require_none
 from vllm_conformance.planning.combinations import array, features_of
 from vllm_conformance.planning.plan import whole_profile
+from vllm_conformance.pool.tracing import traced
 from vllm_conformance.results.known import load_known_failures
 from vllm_conformance.results.older import with_outcome
 
@@ -130,6 +131,16 @@ def test_an_old_reports_failing_set_is_read_from_its_message(parts):
 )
 def test_a_crash_or_a_hang_is_placed_outside_the_plumbing(log, frame):
     assert str(innermost_frame(log) or "") == frame
+
+
+@pytest.mark.parametrize("raised", [KeyError("0.3"), RuntimeError("x is not transposed")])
+def test_a_workers_error_is_named_once_whatever_the_engine_makes_of_it(raised):
+    log = (
+        '(Worker_PP0 pid=1) Traceback (most recent call last):\n(Worker_PP0 pid=1)  File "/vllm/conv.py", line 1, in f\n'
+        "(Worker_PP0 pid=1) RuntimeError: x is not transposed\n"
+    )
+    thrown = Thrown(type(raised).__name__, str(raised), CodeLine("scheduler.py", 2, "update"), False)
+    assert str(traced(Crash("The engine raised.", str(thrown), thrown=(thrown,)), log)).count("not transposed") == 1
 
 
 def ended(kind, words, frame):

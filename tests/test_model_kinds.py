@@ -88,7 +88,7 @@ def test_vectors_may_have_the_noise_and_no_more(size, spoil, message):
 
 def test_only_a_near_tie_is_swapped_and_a_swap_is_no_rounding():
     torch = pytest.importorskip("torch")
-    from vllm_conformance.reference.child.routing import Routing
+    from vllm_conformance.reference.child.routing import AMONG_MORE, BETWEEN_TWO, Routing
 
     scores, routing = torch.tensor([[3.0, 1.0, 0.999, 0.0], [3.0, 1.0, 0.0, -1.0]]), Routing(share=1)
     with routing.exact():
@@ -96,6 +96,20 @@ def test_only_a_near_tie_is_swapped_and_a_swap_is_no_rounding():
     turned = scores + torch.tensor([0, 0, 0.002, 0])
     with routing.rounded():
         assert torch.topk(turned, 2).indices.tolist() == [[0, 1], [0, 1]]
-    assert routing.nearly_ties
-    with routing.swapped():
+    assert routing.nearly_ties(BETWEEN_TWO) and not routing.nearly_ties(AMONG_MORE)
+    with routing.swapped(BETWEEN_TWO):
         assert scores.topk(2).indices.tolist() == [[0, 2], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("scores", "count", "weighty"),
+    [([3, 1, 0.999, 0.998, 0], 2, 3), ([1.001, 1, 0.999, 0], 2, 0), ([1, 0.999, 0.998], 1, 2)],
+)
+def test_where_three_experts_tie_the_allowance_is_that_of_the_weightiest(scores, count, weighty):
+    torch = pytest.importorskip("torch")
+    from vllm_conformance.reference.child.passes import Passes
+
+    experts = torch.ones(len(scores), 1).index_fill(0, torch.tensor(weighty), 9)
+    passes = Passes(None, None, 1.0, True, {})
+    [score] = passes.score(lambda _: {0: experts[torch.tensor([scores]).topk(count).indices].sum(1).numpy()}).values()
+    assert abs(score.swapped - score.exact).item() == 8

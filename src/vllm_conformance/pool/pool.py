@@ -21,7 +21,6 @@ from vllm_conformance.core.census import Census
 from vllm_conformance.core.errors import Blocked, EngineFailure, Outcome, OutOfTime, SuiteError, UsageError
 from vllm_conformance.core.facts import EngineFacts, GivenArguments, Stack, devices_for
 from vllm_conformance.core.paths import cache_root
-from vllm_conformance.core.places import INTRODUCTION, innermost_frame, thrown_in
 from vllm_conformance.engine import devices
 from vllm_conformance.engine.build_caches import CompileCaches
 from vllm_conformance.engine.driver import Driver, Launch
@@ -38,6 +37,7 @@ from vllm_conformance.pool.boot_record import boot_record
 from vllm_conformance.pool.history import CaseHistory
 from vllm_conformance.pool.host import Host, absence
 from vllm_conformance.pool.running import Running
+from vllm_conformance.pool.tracing import traced
 from vllm_conformance.process.progress import Progress
 from vllm_conformance.process.supervision import Launcher, log_tail
 from vllm_conformance.reference.client import ReferenceClient
@@ -266,10 +266,7 @@ class EnginePool:
     def _abandon(self, running: Running, failure: Outcome) -> Outcome:
         log = running.driver.launch.log
         tail = log_tail(log, matching=ERROR_LINE if running.spec.setup.served else "")
-        written = log.read_text(errors="replace")
-        if isinstance(failure, EngineFailure) and (frame := innermost_frame(written)):
-            failure = failure.amended(f"{INTRODUCTION} {frame}.", frame=str(frame), place=frame.place)
-        ended = failure.amended(tail and f"The end of its log:\n{tail}", thrown=(*failure.thrown, *thrown_in(written)))
+        ended = traced(failure, log.read_text(errors="replace")).amended(tail and f"The end of its log:\n{tail}")
         self.stop(gently=False)
         return ended
 

@@ -13,7 +13,7 @@ import torch
 from vllm_conformance.core.traffic import Floats
 from vllm_conformance.reference.child.activations import InputRounding, RoundInputs
 from vllm_conformance.reference.child.rounding import AccumulateInFp32
-from vllm_conformance.reference.child.routing import Routing
+from vllm_conformance.reference.child.routing import AMONG_MORE, BETWEEN_TWO, Routing
 from vllm_conformance.reference.child.sinks import Sinks
 from vllm_conformance.reference.protocol import Score
 
@@ -49,9 +49,18 @@ class Passes:
         sinks = Sinks(self.exact if self.is_trained else torch.nn.Module())
         exact = run(self.exact, [sinks.watched()], routing.exact())
         rounded = run(self.rounded, [AccumulateInFp32()], routing.rounded())
-        may_tip = routing.nearly_ties or sinks.were_seen
-        swapped = run(self.exact, [sinks.damped()], routing.swapped()) if may_tip else {}
+        may_tip = routing.nearly_ties(BETWEEN_TWO) or sinks.were_seen
+        swapped = run(self.exact, [sinks.damped()], routing.swapped(BETWEEN_TWO)) if may_tip else {}
+        if routing.nearly_ties(AMONG_MORE):
+            wider = run(self.exact, [], routing.swapped(AMONG_MORE))
+            swapped = {key: _further(values, swapped[key], wider[key]) for key, values in exact.items()}
         return {
             key: Score(values, values + np.float32(self.share) * (rounded[key] - values), swapped.get(key))
             for key, values in exact.items()
         }
+
+
+def _further(exact: Floats, one: Floats, other: Floats) -> Floats:
+    """At each position, the one that lies further from the exact values."""
+    distances = [np.linalg.norm(each - exact, axis=-1, keepdims=True) for each in (one, other)]
+    return np.where(distances[1] > distances[0], other, one)
