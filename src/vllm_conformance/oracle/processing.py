@@ -7,7 +7,7 @@ from enum import Enum
 
 import numpy as np
 
-from vllm_conformance.core.traffic import Floats, Request
+from vllm_conformance.core.traffic import Floats, Ints, Request
 
 
 class Mistake(Enum):
@@ -41,7 +41,12 @@ def process(
     """Row `i` of `logits` chooses `output[i]`. A larger logit never gives a smaller result."""
     if mistake is Mistake.NO_PROCESSING:
         return logits
-    return _penalise(_restrict(logits, request, output, eos), request, output, mistake)
+    result = _restrict(logits, request, output, eos)
+    if request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty:
+        # A real vocabulary is a thousand times as large as the part that a penalty can reach.
+        reached = np.unique([0, *request.prompt, *output, logits.shape[1] - 1])
+        result[:, reached] = _penalise(result[:, reached], reached, request, output, mistake)
+    return result
 
 
 def _restrict(logits: Floats, request: Request, output: Sequence[int], eos: Sequence[int]) -> Floats:
@@ -61,14 +66,13 @@ def _restrict(logits: Floats, request: Request, output: Sequence[int], eos: Sequ
     return result
 
 
-def _penalise(logits: Floats, request: Request, output: Sequence[int], mistake: Mistake | None) -> Floats:
+def _penalise(logits: Floats, ids: Ints, request: Request, output: Sequence[int], mistake: Mistake | None) -> Floats:
+    """`logits` has a column for each of `ids`, which are in order."""
     penalty = request.repetition_penalty
-    if penalty == 1 and not request.presence_penalty and not request.frequency_penalty:
-        return logits
     counts = np.zeros(logits.shape, np.float32)
-    counts[np.arange(1, len(output)), list(output[:-1])] = 1
+    counts[np.arange(1, len(output)), ids.searchsorted(output[:-1])] = 1
     counts = counts.cumsum(axis=0)
-    in_prompt = np.bincount(request.prompt, minlength=logits.shape[1]).astype(np.float32)
+    in_prompt = np.bincount(ids.searchsorted(request.prompt), minlength=len(ids)).astype(np.float32)
     in_prompt *= not request.embeddings  # The engine never learns those tokens.
     if mistake in (Mistake.PADS_WITH_FIRST, Mistake.PADS_WITH_LAST):
         counts[:, 0 if mistake is Mistake.PADS_WITH_FIRST else -1] += 1
