@@ -136,7 +136,8 @@ def test_a_crash_or_a_hang_is_placed_outside_the_plumbing(log, frame):
 @pytest.mark.parametrize("raised", [KeyError("0.3"), RuntimeError("x is not transposed")])
 def test_a_workers_error_is_named_once_whatever_the_engine_makes_of_it(raised):
     log = (
-        '(Worker_PP0 pid=1) Traceback (most recent call last):\n(Worker_PP0 pid=1)  File "/vllm/conv.py", line 1, in f\n'
+        "(Worker_PP0 pid=1) Traceback (most recent call last):\n"
+        '(Worker_PP0 pid=1)  File "/vllm/conv.py", line 1, in f\n'
         "(Worker_PP0 pid=1) RuntimeError: x is not transposed\n"
     )
     thrown = Thrown(type(raised).__name__, str(raised), CodeLine("scheduler.py", 2, "update"), False)
