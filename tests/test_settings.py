@@ -17,9 +17,11 @@ EXCUSED = {
     "mamba_n_groups": "Transformers' Granite norms over all groups, where Mamba-2 and vLLM norm each",
     "use_bidirectional_attention": "it makes an encoder of the model",
 }
-# InternLM2 borrows Llama's class, and has no such keys. No stack that the suite has run on serves Jamba.
+# InternLM2 borrows Llama's class, and has no such keys.
 EXCUSED_TYPES = {"internlm2": {"attention_bias", "mlp_bias"}}
-TYPES = sorted({recipe.model_type for recipe in RECIPES.values()} - {"jamba"})
+# No stack that the suite has run on serves these, so a recipe that moves their keys could not be tried.
+NEVER_SERVED = {"jamba", "deepseek_v32"}
+TYPES = sorted({recipe.model_type for recipe in RECIPES.values()} - NEVER_SERVED)
 
 
 def of_type(model_type):

@@ -1,7 +1,9 @@
 """Engines that crash, hang or do not boot, and runs that are cut short."""
 
+import os
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +20,8 @@ from running import (
     suite,
     wait_for,
 )
+
+from vllm_conformance.process.supervision import Launcher
 
 AROUND_THE_FAULT = checks("batch.single", "sampling.frequency-penalty-tokens", "mode.execution")
 
@@ -63,6 +67,15 @@ def test_cases_that_share_their_requests_share_the_crash(tmp_path):
     assert all("out of memory" in case["message"] for case in cases(tmp_path).values())
     # The second boot tries the simplest prompts.
     assert len(records(tmp_path, "cell")) == 2
+
+
+def test_a_host_without_memory_ends_a_child_before_any_bystander(tmp_path):
+    launcher = Launcher(os.environ, tmp_path / "launcher.log")
+    try:
+        child = launcher.execute(["/bin/sleep", "600"], os.environ, tmp_path / "child.log")
+        assert Path(f"/proc/{child.pid}/oom_score_adj").read_text() == "1000\n"
+    finally:
+        launcher.close()
 
 
 @pytest.mark.long

@@ -24,6 +24,7 @@ from vllm_conformance.process.segments import Segments
 from vllm_conformance.process.service import Service
 
 SET_PARENT_DEATH_SIGNAL = 1
+FIRST_TO_BE_KILLED = "1000"
 
 
 @contextlib.contextmanager
@@ -67,15 +68,20 @@ class LauncherService(Service):
         if not pid:
             self._become(service, environment, log, descriptor)
         os.close(descriptor)
-        self._children[pid] = segments
-        return pid
+        return self._adopt(pid, segments)
 
     def execute(self, command: list[bytes], environment: dict[bytes, bytes], log: bytes) -> int:
         output = [(os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0), (os.POSIX_SPAWN_DUP2, 1, 2)]
         segments = Segments()
         # A group of its own, as conda's Python cannot spawn into a new session.
         pid = os.posix_spawn(command[0], command, environment, file_actions=output, setpgroup=0)
+        return self._adopt(pid, segments)
+
+    def _adopt(self, pid: int, segments: Segments) -> int:
         self._children[pid] = segments
+        # Some faults of vLLM take all the host's memory, and Linux must then end the engine and no bystander.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{pid}/oom_score_adj").write_text(FIRST_TO_BE_KILLED)
         return pid
 
     def _become(self, service: str, environment: dict[str, str], log: str, descriptor: int) -> NoReturn:
