@@ -75,7 +75,7 @@ def test_standard_covers_every_requirement_model_and_kind(listed, backend):
     judged = {case.model for case in cases if case.requirement in ("parity.decode", "pooling.batch", "pooling.server")}
     assert judged >= {name for name, model in models.items() if not model.moves_settings}
     card = {"parity.decode", "batch.single", "sampling.penalties-together-tokens", "recompile.later-plain"}
-    for model in ("llama", "deepseek_v2", "granitemoehybrid-uncached", "whisper", "w8a8-static", "llava"):
+    for model in ("llama", "deepseek_v2", "granitemoehybrid-uncached", "whisper", "w8a8-dynamic", "llava"):
         own = {(case.mode, case.requirement) for case in cases if case.model == model}
         assert own >= {(mode.name, each) for mode in known_backends()[backend].modes for each in card}
         assert ("regional", "dispatch.layers") in own
