@@ -164,10 +164,12 @@ def test_server_audio(server, reference, workloads):
     """A sound that is sent to the transcription route as a file MUST give the tokens that the reference gives."""
     completions = []
     for row in range(8):
-        # This model's tokenizer writes each token as a word.
-        hint = "".join(f" t{token:03} " for token in workloads.tokens(1 + row))
-        prompt = (START, *reference.tokenize(f"<|prev|>{hint}<|startoftranscript|>"))
-        fields = {"prompt": hint, "language": "en", "temperature": 0, "max_completion_tokens": SPOKEN}
+        # This tokenizer has a word for each token. Whatever a release writes before and after the hint joins one
+        # unknown word, so the hint ends in one.
+        hint = "".join(f" t{token:03}" for token in workloads.tokens(1 + row)) + " after"
+        prompt = (START, *reference.tokenize(f"before{hint}"))
+        # At temperature 0, the route may sample again if it finds the text unlikely.
+        fields = {"prompt": hint, "language": "en", "temperature": 1, "top_k": 1, "max_completion_tokens": SPOKEN}
         tokens = reference.tokenize(server.post("/v1/audio/transcriptions", audio.wav(prompt), **fields)["text"])
         ending = (tokens, "length") if len(tokens) >= SPOKEN else ((*tokens, STOP), "stop")
         completions.append(Completion(Request(prompt, SPOKEN, ignore_eos=False), row, *ending))

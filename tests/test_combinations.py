@@ -126,6 +126,12 @@ def test_an_old_reports_failing_set_is_read_from_its_message(parts):
             "RuntimeError: Worker failed with error 'no 'drafter'', please check the stack trace above",
             "vllm/reported.py:3 in draft",
         ),
+        (
+            'Segfault encountered\n File "./sigaction.c", line 0, in 0x7f\n File "<unknown>", line 0, in 0x7e\n'
+            ' File "<unknown>", line 0, in cpu_fused_moe(at::Tensor&, bool)\n'
+            ' File "Objects/methodobject.c", line 443, in cfunction_vectorcall_FASTCALL_KEYWORDS\n',
+            "native code in cpu_fused_moe",
+        ),
         ("It ended without a stack.", ""),
     ],
 )

@@ -9,9 +9,14 @@ from itertools import pairwise
 import msgspec
 
 FRAME = re.compile(r'File "(.+?)", line (\d+),? in (\S+)')
+_NATIVE_FUNCTION = r"(?:(?:[\w ]|\(anonymous namespace\))+::)*([^\W\d]\w*)"
 # In the stack that a worker writes of its native code. A frame with no source has line 0, and whether a header's
 # inlined function has a frame depends on the build.
-NATIVE_FRAME = re.compile(r'File "([^"]+)(?<!\.h)(?<!\.hpp)", line ([1-9]\d*), in (?:[\w ()]+::)*(\w+)')
+NATIVE_FRAME = re.compile(rf'File "([^"]+)(?<!\.h)(?<!\.hpp)", line ([1-9]\d*), in {_NATIVE_FUNCTION}')
+# A build without debug information names only its functions, and the next frame with a source is the interpreter's.
+BARE_FRAME = re.compile(rf'File "<unknown>", line 0, in {_NATIVE_FUNCTION}')
+INTERPRETER_FRAME = re.compile(r'File "[^"]*\b(?:Objects|Python|Modules)/\w+\.c"')
+NATIVE_CODE = "native code"
 PLUMBING = re.compile(
     r"/(vllm_conformance|torch|numpy|safetensors|prometheus_client|multiprocessing|concurrent|asyncio)/|contextlib|^<"
     r"|/vllm/(v1/executor|v1/engine|entrypoints|compilation|tracing|utils|distributed/device_communicators)/"
@@ -39,7 +44,8 @@ class CodeLine(msgspec.Struct, frozen=True):
         return f"{self.file.rpartition('/')[2]} in {self.function}"
 
     def __str__(self) -> str:
-        return f"{re.split(r'/(?:site|dist)-packages/', self.file)[-1]}:{self.line} in {self.function}"
+        file = re.split(r"/(?:site|dist)-packages/", self.file)[-1]
+        return f"{file}:{self.line} in {self.function}" if self.line else f"{file} in {self.function}"
 
 
 class Thrown(msgspec.Struct, frozen=True):
@@ -71,8 +77,11 @@ class Thrown(msgspec.Struct, frozen=True):
 
 def innermost_frame(log: str) -> CodeLine | None:
     """A worker's own stack comes first in the log, and those that pass the failure on follow it."""
-    if native := NATIVE_FRAME.search(log.partition("Segfault encountered")[2]):
+    native_stack = INTERPRETER_FRAME.split(log.partition("Segfault encountered")[2], 1)[0]
+    if native := NATIVE_FRAME.search(native_stack):
         frames = [native.groups()]
+    elif bare := BARE_FRAME.search(native_stack):
+        frames = [(NATIVE_CODE, "0", bare[1])]
     elif dump := dumped_stack(log):
         frames = FRAME.findall("\n".join(dump))
     else:
