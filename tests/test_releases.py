@@ -24,6 +24,7 @@ EXPECTED = {
     "llama/eager/bfloat16/sampling.seeds-tokens": {"0.28.0": "fail", "0.30.0": "pass", "0.32.0": "pass"},
     "llama/eager/bfloat16/scheduling.chunked-seed": {"0.28.0": "crash", "0.30.0": "crash", "0.32.0": "crash"},
     "llama/eager/bfloat16/speculation.top-k-ngram": {"0.32.0": "crash"},
+    "phi3/eager/bfloat16/speculation.greedy-draft": {"0.32.0": "pass"},
     "llama/eager/bfloat16/recompile.first-logprobs": {"0.32.0": "fail"},
     "llama/compile/bfloat16/lora.mode": {"0.32.0": "fail"},
     "mixtral/eager/bfloat16/lora.single": {"0.32.0": "crash"},

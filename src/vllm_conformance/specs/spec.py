@@ -150,6 +150,9 @@ class EngineSpec:
         if checkpoint.max_length and of_setup.get("max_model_len", 0) > checkpoint.max_length:
             of_setup = {**of_setup, "max_model_len": checkpoint.max_length}
         arguments = merged(own, self.backend.engine_args, self.booted_mode.engine_args, self.chosen, of_setup)
+        if checkpoint.rope_switch and "draft-model" in self.setup.all_needs:
+            # vLLM would stop a LongRoPE drafter at its original length, and count zeros as its drafts from there on.
+            arguments = merged(arguments, {"speculative_config": {"max_model_len": arguments["max_model_len"]}})
         if device_memory and sizes.SHARE in arguments and sizes.SHARE not in self.given.engine:
             arguments[sizes.SHARE] = sizes.memory_share(arguments[sizes.SHARE], device_memory)
         return arguments
