@@ -129,6 +129,10 @@ def test_only_what_is_worse_than_in_the_baseline_fails(tmp_path, capsys, now, st
     assert capsys.readouterr().out.startswith("Worse than" if status else "No worse than")
 
 
+def test_one_error_of_the_suite_is_one_cause_in_every_family(tmp_path):
+    assert len(causes(tmp_path, lambda *cell: {"status": "error", "clause": "It cannot load the model."})) == 1
+
+
 def test_a_new_red_case_is_worse_and_there_is_no_comparing_without_a_baseline(tmp_path):
     old = write(tmp_path / "old", past_the_window)
     new = write(tmp_path / "new", past_the_window, extra=[case("cpu/llama/eager/bfloat16/batch.new", "fail")])

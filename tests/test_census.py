@@ -13,10 +13,12 @@ from vllm_conformance.core.facts import Stack
 from vllm_conformance.core.outcome_record import OutcomeRecord
 from vllm_conformance.core.paths import FIXTURES
 from vllm_conformance.engine.environment import base_environment
+from vllm_conformance.gate.losses import Loss, as_causes
 from vllm_conformance.models.catalogue import find_model
 from vllm_conformance.models.checkpoint import Checkpoint
 from vllm_conformance.pool.host import absence
 from vllm_conformance.results.known import load_known_failures
+from vllm_conformance.results.known.draft import draft
 from vllm_conformance.specs.purposes import NAMES
 from vllm_conformance.specs.spec import EngineSpec
 
@@ -61,6 +63,13 @@ def test_a_loss_fails_the_gate_until_a_drafted_entry_accepts_it(tmp_path, capsys
     (tmp_path / "known.toml").write_text(capsys.readouterr().out)
     status, printed = gate(capsys, *words, "--known-failures", tmp_path / "known.toml")
     assert (status, "Lost, and accepted" in printed) == (0, True), printed
+
+
+def test_a_loss_that_is_accepted_for_one_kind_of_layer_is_not_accepted_for_another(tmp_path):
+    fell = [Loss("cpu/llama/eager/bfloat16", "layer", "A layer fell.", (kind,)) for kind in ("QKV", "LMHead")]
+    (tmp_path / "known.toml").write_text(draft(as_causes(fell[:1])))
+    [entry] = load_known_failures([tmp_path / "known.toml"]).entries
+    assert [entry.fits(OutcomeRecord.of(loss.case)) for loss in fell] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from vllm_conformance.planning.engine_arguments import MAX_FILE_BYTES, as_table,
 from vllm_conformance.planning.features import PLAIN, Setup
 from vllm_conformance.planning.selection import select
 from vllm_conformance.specs import sizes
+from vllm_conformance.specs.given import unfollowed
 from vllm_conformance.specs.spec import EngineSpec
 
 YAML = "max-model-len: 8192\nno-enable-prefix-caching: true\ncompilation-config:\n  custom_ops: [all]\n"
@@ -160,6 +161,19 @@ def test_a_real_encoder_decoder_model_has_room_for_the_sound_of_every_row():
     assert (arguments["enable_chunked_prefill"], arguments["max_num_batched_tokens"]) == (False, 12000)
     wide = replace(whisper, cache_values_per_token=2**16)
     assert sizes.cache_bytes(wide, False, "bfloat16", 448, 72) > 72 * 1500 * 2**16 * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "stored", "beyond_the_reference"),
+    [
+        ({"quantization": "fp8"}, {}, "quantization=fp8"),
+        ({"quantization": "awq_marlin"}, {"quantization": "awq"}, None),
+        ({"quantization": "acme", "quantization_config": {"bits": 3}}, {"has_dequantized": True}, None),
+        ({"kv_cache_dtype": "int4"}, {"has_dequantized": True}, "kv_cache_dtype=int4"),
+    ],
+)
+def test_the_reference_follows_a_quantisation_whose_weights_it_has(given, stored, beyond_the_reference):
+    assert unfollowed(given, find_model("llama"), replace(CHECKPOINT, **stored)) == beyond_the_reference
 
 
 def test_a_real_checkpoint_takes_arguments_too():

@@ -35,6 +35,7 @@ def unsupported(case_id, reason, *culprits):
     [
         (Reason.ARGUMENTS, {}, None, False),
         (Reason.ARGUMENTS, {}, [1, 2], False),
+        (Reason.REFERENCE, {}, [1, 2], False),
         (Reason.REFUSED, {}, None, False),
         (Reason.MODEL, {}, [1, 2], True),
         (Reason.DECLARED, {}, None, True),
@@ -49,6 +50,24 @@ def test_a_selected_core_family_must_be_proved_on_some_model(tmp_path, gate, rea
 
 def test_one_model_is_enough_to_prove_a_family(tmp_path, gate):
     assert gate(write_report(tmp_path, [case(MISTRAL), unsupported(LLAMA, Reason.ARGUMENTS)]))[0] == 0
+
+
+@pytest.mark.parametrize(("named", "status", "heading"), [(["llama", "mistral"], 1, "Refused"), ([], 0, "Left out")])
+def test_a_model_whose_output_nobody_judged_is_not_proved_by_another(tmp_path, gate, named, status, heading):
+    cases = [case(MISTRAL), case(LLAMA_BATCH), unsupported(LLAMA, Reason.REFERENCE)]
+    found, printed = gate(write_report(tmp_path, cases, selection={"models": named}))
+    assert found == status
+    assert f"{heading}:\n  cpu: the output of llama was not judged. The reference cannot follow it" in printed
+
+
+def test_a_refusal_is_said_once_and_is_not_called_worse_than_the_baseline(tmp_path, gate):
+    old, new = (
+        write_report(tmp_path / "old", [case(LLAMA)]),
+        write_report(tmp_path / "new", [case(LLAMA), case(MISTRAL)]),
+    )
+    status, printed = gate(new, "--baseline", old, "--only-regressions", "--require", "standard")
+    headline = printed.splitlines()[0]
+    assert (status, headline.partition(":")[0], headline.count("covers 2 of")) == (1, "May not ship", 1)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,23 @@
 """The suite writes each quantised format as its makers do, and the reference reads it back."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from vllm_conformance.core.errors import UsageError
-from vllm_conformance.models.catalogue import built_in_models
+from vllm_conformance.models.catalogue import built_in_models, find_model
+from vllm_conformance.models.content import content_of
 from vllm_conformance.models.schemes import SCHEMES
+from vllm_conformance.reference.protocol import Conditions, Passage
 
 torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 
 from vllm_conformance.models.child import packing, quantizing  # noqa: E402
 from vllm_conformance.reference.child import activations, dequantizing  # noqa: E402
+from vllm_conformance.reference.child.service import ReferenceService  # noqa: E402
 
 DENSE, EXPERTS = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts.down_proj"
 WEIGHT = torch.randn(256, 384, generator=torch.Generator().manual_seed(0)) / 16
@@ -106,3 +111,24 @@ def test_a_layers_inputs_are_rounded_as_its_scheme_says(scheme, parts, rounded):
 def test_a_format_that_the_reference_does_not_follow_gets_one_sentence(scheme, cause):
     with pytest.raises(UsageError, match=f"cannot judge a checkpoint with {cause}"):
         dequantizing.require_followed(scheme)
+
+
+@torch.no_grad()  # Puts back the switch that the service turns off.
+def test_any_format_is_judged_by_the_plain_weights_that_lie_beside_it(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, architectures=["LlamaForCausalLM"])
+    stated = config.to_dict() | {"quantization_config": {"quant_method": "acme"}}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    model, service, seen = find_model(str(tmp_path)), ReferenceService(mock.Mock()), []
+    with pytest.raises(UsageError, match=r"acme quantisation.* subfolder dequantized/"):
+        service.prepare(model, 0, False)
+
+    for plain in (transformers.LlamaForCausalLM(config), transformers.LlamaForCausalLM(config)):
+        plain.save_pretrained(tmp_path / "dequantized")
+        checkpoint = service.prepare(model, 0, False)
+        [scores] = service.score([Passage((3, 4, 5), (6,))], Conditions("bfloat16"))
+        logits = plain(torch.tensor([[3, 4, 5]])).logits[0, -1]
+        assert scores.output.exact[0] == pytest.approx(logits.tolist(), abs=1e-5)
+        seen.append((checkpoint.scorer, content_of(model)))
+    assert (checkpoint.path, checkpoint.quantization) == (str(tmp_path), "acme")
+    assert all(first != second for first, second in zip(*seen, strict=True))

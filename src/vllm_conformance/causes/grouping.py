@@ -53,10 +53,11 @@ def _groups(seen: Sequence[Seen], setting: Setting) -> list[Group]:
     only = groups[0] if len(groups) == 1 else None
     unexplained: defaultdict[Hashable, list[Seen]] = defaultdict(list)
     for each in errors:
-        if each.case.get("kind") == "unproved" and (group := by_engine.get(each.engine, only)):
+        is_unproved = each.case.get("kind") == "unproved"
+        if is_unproved and (group := by_engine.get(each.engine, only)):
             group.followers.append(each)
         else:
-            unexplained[each.case.get("clause"), each.id.family].append(each)
+            unexplained[each.case.get("clause"), is_unproved and each.id.family].append(each)
     return [*groups, *map(Group, unexplained.values())]
 
 

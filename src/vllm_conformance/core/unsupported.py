@@ -13,6 +13,7 @@ class Reason(Enum):
 
     DECLARED = "The backend declares that it lacks {}."
     ARGUMENTS = "The engine's arguments rule out {}."
+    REFERENCE = "The reference cannot follow {}, so no number is judged."
     SIZE = "The engine has no room for {}."
     MODEL = "The check needs a model with {}."
     INSTALLATION = "The check needs {}, which is not installed."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from vllm_conformance.results.reader import Report
 from vllm_conformance.results.records import standing
 from vllm_conformance.results.ruling import Answer, Cause, Section
 from vllm_conformance.results.text import counted
+
+REFUSED, BASELINE_REFUSED = "Refused", "Baseline refused"
 
 
 def headline(
@@ -26,8 +29,10 @@ def headline(
     reasons = [_of_causes(causes)] if causes else []
     reasons += [_of_section(section, not causes) for section in sections if section.fails]
     if reasons:
-        word = "Worse than the baseline" if only_regressions else "May not ship"
-        return Answer(False, word, "; ".join([*reasons, *filter(None, [narrow])]))
+        is_worse = causes or any(each.fails and each.title not in (REFUSED, BASELINE_REFUSED) for each in sections)
+        word = "Worse than the baseline" if only_regressions and is_worse else "May not ship"
+        reasons += [narrow] if not any(narrow in reason for reason in reasons) else []
+        return Answer(False, word, "; ".join(reasons))
     cases, known = counted(standings.total(), "case"), standings["known"]
     if only_regressions:
         rest = f", though {known:,} of them still fail" if known else ""
@@ -50,4 +55,5 @@ def _of_causes(causes: Sequence[Cause]) -> str:
 
 
 def _of_section(section: Section, in_full: bool) -> str:
-    return f"{section.title.lower()} ({section.lines[0].rstrip('.')[:200]})" if in_full else f"see {section.title}"
+    first = textwrap.shorten(section.lines[0].rstrip("."), 200, placeholder=" ...", break_on_hyphens=False)
+    return f"{section.title.lower()} ({first})" if in_full else f"see {section.title}"

@@ -16,6 +16,7 @@ from vllm_conformance.results.text import counted, some_of
 _PROVING = ("pass", "fail", "crash", "timeout")
 _READ_SOURCE = ("/dispatch.source", "/dispatch.installed-source")
 NOTHING_PROVED = "nothing was proved: no case got an answer from an engine"
+_WAY_OUT = 'See "What the reference cannot follow" in docs/method.md.'
 UNDECLARED = "Refused, and not declared"
 
 
@@ -58,13 +59,26 @@ def missing_proof(reports: Sequence[Report], is_part: bool = False) -> list[str]
                 continue
             if causes := [case for case in served(own) if not _is_foreseen(case, family in named, is_part)]:
                 lines.append(f"{backend}: the core family {family} was proved on no model. {causes[0]['clause']}")
-    return lines
+    return [*unjudged(reports, named=True), *lines]
+
+
+def unjudged(reports: Sequence[Report], named: bool) -> list[str]:
+    """The models whose cases can pass whatever they compute. Another model's proof says nothing of these."""
+    models: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for report in reports:
+        if bool(report.selection.get("models")) == named:
+            for case in (case for case in report.cases if case.get("why") == Reason.REFERENCE.why):
+                models[backend_of(case["id"]), case["clause"]][case["id"].split("/")[1]] = None
+    return [
+        f"{backend}: the output of {some_of(list(names))} was not judged. {clause} {_WAY_OUT}"
+        for (backend, clause), names in models.items()
+    ]
 
 
 def _is_foreseen(case: Record, is_named: bool, is_part: bool) -> bool:
     """A family that the backend or an endpoint cannot have is not selected, unless it is asked for by name."""
     if is_part:
-        return case.get("why") != Reason.ARGUMENTS.why
+        return case.get("why") not in (Reason.ARGUMENTS.why, Reason.REFERENCE.why)
     return not is_named and case.get("why") in (Reason.DECLARED.why, Reason.ENDPOINT.why)
 
 

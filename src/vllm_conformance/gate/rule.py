@@ -14,9 +14,9 @@ from vllm_conformance.gate.coverage import (
     refusals,
     shortfalls,
 )
-from vllm_conformance.gate.headline import headline
+from vllm_conformance.gate.headline import BASELINE_REFUSED, REFUSED, headline
 from vllm_conformance.gate.losses import Loss, described_losses, losses
-from vllm_conformance.gate.proof import UNDECLARED, missing_proof, never_together, not_proved, undeclared
+from vllm_conformance.gate.proof import UNDECLARED, missing_proof, never_together, not_proved, undeclared, unjudged
 from vllm_conformance.gate.tolerating import tolerate
 from vllm_conformance.gate.verdict import FIXED_UPSTREAM, caveats, fixed_upstream, known_causes, omissions, problems
 from vllm_conformance.results.reader import Report
@@ -58,8 +58,9 @@ def rule(
     if only_regressions:
         tolerate(baseline, reports)
     comparison, lost = compare(baseline, reports) if baseline else None, losses(baseline, reports)
+    left_out = [*unjudged(reports, named=False), *omissions(reports), *never_together(reports)]
     sections = [
-        Section("Refused", refused, fails=True),
+        Section(REFUSED, refused, fails=True),
         Section("Problems", problems(reports), fails=True),
         *(_against_baseline(baseline, reports, comparison) if comparison else ()),
         Section("Lost", described_losses([loss for loss in lost if not accepts(loss)]), fails=True),
@@ -68,7 +69,7 @@ def rule(
         Section("Known faults of vLLM", known_causes(reports, "upstream"), fails=False),
         Section(FIXED_UPSTREAM, fixed_upstream(reports), fails=False),
         Section(UNDECLARED, undeclared(reports), fails=False),
-        Section("Left out", [*omissions(reports), *never_together(reports)], fails=False),
+        Section("Left out", left_out, fails=False),
         Section("Not proved", not_proved(reports), fails=False, is_detail=True),
         Section("What served", [*served.implementations(reports), *served.libraries(reports)], fails=False),
         Section("What the suite set", [*served.settings(reports)], fails=False, is_detail=True),
@@ -113,7 +114,7 @@ def _against_baseline(baseline: Sequence[Report], reports: Sequence[Report], com
     ]
     return [
         # What a baseline lacks cannot be seen to regress.
-        Section("Baseline refused", [*itself, *refusals(baseline), *missing_shards(baseline)], fails=True),
+        Section(BASELINE_REFUSED, [*itself, *refusals(baseline), *missing_shards(baseline)], fails=True),
         Section("Regressions", comparison.regressions, fails=True),
         Section("Vanished", comparison.vanished, fails=True),
         Section("Turned unsupported", comparison.turned_unsupported, fails=True),

@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 TEXT_ONLY = "generation without towers"
+# In a checkpoint's folder, the plain weights that its quantised ones stand for.
+DEQUANTIZED = "dequantized"
+
+
+def files_of(folder: Path) -> list[Path]:
+    return [*folder.iterdir(), *folder.glob(f"{DEQUANTIZED}/*")]
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Checkpoint:
     state_chunk: int = 1
     # Its `quant_method` or its compressed-tensors `format`, if it is quantised.
     quantization: str = ""
+    has_dequantized: bool = False
     # One of POOLINGS, if it gives vectors.
     pooling: str = ""
     # Each token attends to later ones too, so a prompt can be neither split nor cached.

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vllm_conformance.core.digests import files_digest, json_digest
+from vllm_conformance.models.checkpoint import files_of
 from vllm_conformance.models.recipes import Model
 
 
@@ -16,7 +17,7 @@ def content_of(model: Model) -> str:
         # TOML has dates, and JSON has not.
         return json_digest(json.loads(json.dumps([asdict(model.recipe) | {"covers": ""}, model.lacks], default=str)))
     if (folder := Path(model.selector)).is_dir():
-        return files_digest(file for file in folder.iterdir() if not file.name.startswith("."))
+        return files_digest(file for file in files_of(folder) if not file.name.startswith("."))
     with contextlib.suppress(Exception):  # Loading it says why it cannot be had.
         import huggingface_hub
 

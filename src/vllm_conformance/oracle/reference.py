@@ -157,7 +157,7 @@ class Reference:
 
     def _conditions(self, fp8_kv_cache: bool = False) -> Conditions:
         if argument := self._unfollowed(self.checkpoint):
-            raise ruled_out(Reason.ARGUMENTS, f"a judgement of numbers, as the reference cannot follow {argument}")
+            raise ruled_out(Reason.REFERENCE, argument)
         switch = self.checkpoint.rope_switch
         rounding = RoundKeysAndValues("e4m3") if fp8_kv_cache else self._rounding
         long_rope = switch is not None and self._engine_length() > switch

@@ -19,7 +19,8 @@ _REFUSED_KEYWORDS = "vLLM refuses some schemas with "
 _REASONS = {
     Reason.DECLARED: re.compile(r"Backend \S+ (lacks|declares|has no)|Mode \S+ has no warmup"),
     Reason.ENDPOINT: re.compile(r".*(a server does not show|the endpoint is already running)"),
-    Reason.ARGUMENTS: re.compile(r"The host reference cannot follow|The engine's arguments"),
+    Reason.ARGUMENTS: re.compile(r"The engine's arguments"),
+    Reason.REFERENCE: re.compile(r"The host reference cannot follow"),
     Reason.REFUSED: re.compile(r"The installed vLLM refuses"),
 }
 # The cases of smoke, standard and release, in the first and in the fifth of the numbered revisions that they had.

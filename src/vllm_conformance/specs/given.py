@@ -75,6 +75,10 @@ def state_arguments(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
 def unfollowed(arguments: Table, model: Model, checkpoint: Checkpoint) -> str | None:
     """An argument that changes the arithmetic by design, in a way that the reference cannot repeat."""
     names = [name for name, values in FOLLOWED.items() if name in arguments and arguments[name] not in values]
+    if checkpoint.has_dequantized:
+        names = [name for name in names if not name.startswith("quantization")]
+    elif checkpoint.quantization:  # The argument then only chooses the kernels that read it.
+        names = [name for name in names if name != "quantization"]
     if arguments.get("load_format") == "dummy":
         names.append("load_format")
     if rounding_for(arguments) and ("fp8-kv-cache" in model.lacks or "mla" in checkpoint.traits):

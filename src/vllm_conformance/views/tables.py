@@ -18,7 +18,7 @@ from vllm_conformance.views.matrix import entry_of, standings
 SUPPORT = {
     "Text generation": "parity.* batch.*",
     "Sampling": "sampling.* scheduling.field-*",
-    "Compiled modes": "mode.* recompile.* dispatch.* scheduling.compile-cache",
+    "Modes and dispatch": "mode.* recompile.* dispatch.* scheduling.compile-cache",
     "Chunked prefill": "scheduling.chunked-*",
     "Prefix caching": "scheduling.prefix-cache batch.cached-state-* transfer.reset",
     "Preemption": "scheduling.preemption",

@@ -10,7 +10,7 @@ import transformers
 
 from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.traits import Trait
-from vllm_conformance.models.checkpoint import Checkpoint
+from vllm_conformance.models.checkpoint import DEQUANTIZED, Checkpoint
 from vllm_conformance.models.child import configs, sentence_transformers, shrinking, tasks
 from vllm_conformance.models.recipes import Model
 
@@ -63,6 +63,7 @@ def describe(folder: Path, whole: Any, model: Model) -> Checkpoint:
         state_chunk=getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 1,
         cache_values_per_token=cached * getattr(config, "num_hidden_layers", 0),
         quantization=scheme.get("format" if "config_groups" in scheme else "quant_method", ""),
+        has_dequantized=(folder / DEQUANTIZED).is_dir(),
         pooling=pooling,
         bidirectional=bool(pooling) and _is_bidirectional(whole),
         padding=getattr(config, "pad_token_id", None),

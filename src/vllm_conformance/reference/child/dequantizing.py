@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.checkpoint import DEQUANTIZED
 from vllm_conformance.models.child.packing import AWQ_ORDER, FP4, MX_BIAS, unpacked
 from vllm_conformance.models.schemes import stated_group
 
@@ -34,7 +35,10 @@ def require_followed(scheme: Parts) -> None:
         f"AWQ's {scheme.get('version')} layout": method == "awq" and scheme.get("version", "gemm").lower() != "gemm",
     }
     if what := next((what for what, holds in unfollowed.items() if holds), None):
-        raise UsageError(f"the suite cannot judge a checkpoint with {what}, which the reference does not follow")
+        raise UsageError(
+            f"the suite cannot judge a checkpoint with {what}, which the reference does not follow. "
+            f"If only its weights are rounded, save them as plain ones in its subfolder {DEQUANTIZED}/"
+        )
 
 
 def quantized_modules(stored: Parts) -> dict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vllm_conformance.core.digests import files_digest, source_digest
+from vllm_conformance.models.checkpoint import files_of
 
 LOADED_SUFFIXES = (".json", ".safetensors", ".bin", ".py")
 # Variables that can lower the precision of the host's arithmetic.
@@ -17,7 +18,7 @@ ARITHMETIC_SWITCHES = ("ONEDNN_", "DNNL_", "MKL_")
 
 
 def scorer_digest(folder: Path, model: Any) -> str:
-    files = files_digest(file for file in folder.iterdir() if file.suffix in LOADED_SUFFIXES)
+    files = files_digest(file for file in files_of(folder) if file.suffix in LOADED_SUFFIXES)
     # Remote code joins a package of its own as it is loaded, so that one is read for each model.
     remote_code = source_digest({type(model).__module__.partition(".")[0]} - {"transformers"})
     return f"{files} {remote_code} {_host()}"

@@ -16,7 +16,7 @@ import transformers
 
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Floats
-from vllm_conformance.models.checkpoint import TEXT_ONLY, Checkpoint
+from vllm_conformance.models.checkpoint import DEQUANTIZED, TEXT_ONLY, Checkpoint
 from vllm_conformance.models.child import checkpoints, configs, describing, drafters, tokenizing, weights
 from vllm_conformance.models.child.tasks import TASKS, Transcription
 from vllm_conformance.models.recipes import Model
@@ -115,13 +115,16 @@ class ReferenceService(Service):
             return describing.describe(folder, configs.classless(stated), model)
         config = checkpoints.read_config(folder, trust_remote_code)
         configs.override(config, model.overrides)
-        checkpoints.require_memory(model.selector, checkpoints.file_sizes(folder))
         self._processor = cache(
             lambda: transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
         )
         checkpoint = describing.describe(folder, config, model)
         task = TASKS[checkpoint.task]
-        self._exact, self._inputs = loading.load(model.selector, folder, config, task, trust_remote_code)
+        scored = folder / DEQUANTIZED if checkpoint.has_dequantized else folder
+        if checkpoint.has_dequantized:
+            vars(config).pop("quantization_config", None)
+        checkpoints.require_memory(model.selector, checkpoints.file_sizes(scored))
+        self._exact, self._inputs = loading.load(model.selector, scored, config, task, trust_remote_code)
         loading.shorten_delta_rule_chunks(self._exact)
         if checkpoint.task == TEXT_ONLY:  # Some models cannot do without their towers.
             task.reference_logits(self._exact, torch.tensor([[3, 4]]), [[3, 4]])

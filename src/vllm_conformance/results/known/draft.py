@@ -40,6 +40,10 @@ def _entry(words: str, cases: list[Record]) -> str:
         "signature": {headline_of(case) for case in cases},
         "trigger": {spelt(case["trigger"]) for case in cases if case.get("trigger")},
         "place": places - {""} if len(places) == 1 else set(),
+        # A loss that is accepted for some layers is not accepted for others.
+        "culprits": {
+            glob.escape(name) for case in cases if "/census." in case["id"] for name in case.get("culprits", ())
+        },
     }
     # A plain engine's failure has the empty trigger, which no entry can spell.
     keys["trigger"] = set() if any(case.get("trigger") == [] for case in cases) else keys["trigger"]
