@@ -94,6 +94,14 @@ def test_a_boot_that_the_suites_own_guess_may_have_ended_blames_nobody(model, er
     assert (refusal and refusal.record.why) == why
 
 
+@pytest.mark.parametrize(("boots_in_eager", "why"), [(False, "model"), (True, None)])
+def test_a_guess_is_blamed_in_another_mode_only_if_eager_does_not_boot_either(boots_in_eager, why):
+    thrown = Thrown("AssertionError", "unequal heads", CodeLine("/a/vllm/model_executor/layers/b.py", 1, "c"), True)
+    spec = EngineSpec(CPU, find_model("MiniMaxM3SparseForCausalLM"), CPU.mode("compile"), "bfloat16")
+    refusal = refusal_in([thrown], spec, lambda: boots_in_eager)
+    assert (refusal and refusal.record.why) == why
+
+
 @pytest.mark.parametrize(("moved", "holds"), [(slice(0), True), (slice(3, 5), True), (slice(30, 39), False)])
 def test_a_model_is_held_to_itself_despite_a_few_swapped_experts(moved, holds):
     def logprobs(values):

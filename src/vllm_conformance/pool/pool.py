@@ -184,7 +184,8 @@ class EnginePool:
             if isinstance(ended, EngineFailure):
                 blocked = Blocked("The engine did not boot.", ended.record.clause, *ended.details)
                 facts_of_it = {"thrown": ended.thrown, "frame": ended.frame, "place": ended.record.place}
-                ended = refusal_in(ended.thrown, spec) or blocked.amended(**facts_of_it)
+                refusal = refusal_in(ended.thrown, spec, partial(self._boots_in_baseline, spec))
+                ended = refusal or blocked.amended(**facts_of_it)
             self._failed_boots[spec.name] = ended
             raise self._failed_boots[spec.name] from None
         self._host.has_booted_from(running.driver.launch.launcher)
@@ -192,6 +193,15 @@ class EnginePool:
         self._facts[spec.name] = replace(facts, asked=arguments)
         self._records.append(boot_record(running, checkpoint, arguments, facts))
         return running
+
+    def _boots_in_baseline(self, spec: EngineSpec) -> bool:
+        if not (baseline := spec.backend.baseline) or baseline == spec.mode.name:
+            return False
+        try:
+            self.facts(replace(spec, mode=spec.backend.mode(baseline), setup=PLAIN), dict)
+        except Outcome:
+            return False
+        return True
 
     def _start(self, spec: EngineSpec, arguments: Mapping[str, Any], switches: Mapping[str, str]) -> Running:
         backend, stack = spec.backend, self.stack()

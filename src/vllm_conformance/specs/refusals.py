@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vllm_conformance.core.errors import Unsupported
 from vllm_conformance.core.places import Thrown
@@ -49,12 +49,12 @@ def _finds_no_fit(thrown: Thrown) -> bool:
     return is_early and (thrown.kind in ("ValueError", "AttributeError") or bool(VALIDATING.match(at.function)))
 
 
-def _misfit(thrown: Sequence[Thrown], spec: EngineSpec) -> Thrown | None:
+def _misfit(thrown: Sequence[Thrown], spec: EngineSpec, boots_in_baseline: Callable[[], bool]) -> Thrown | None:
     """vLLM may read keys or files that only the published checkpoint has, and a guessed configuration may be wrong."""
     recipe = spec.model.recipe
     assert recipe
     # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
-    is_rough = recipe.is_rough and spec.mode.name == (spec.backend.baseline or spec.mode.name)
+    is_rough = recipe.is_rough and not boots_in_baseline()
 
     def may_be_ours(each: Thrown) -> bool:
         file = each.origin.file
@@ -70,7 +70,9 @@ def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:
     return ruled_out(Reason.REFUSED, "the model's quantisation", found[0]) if found else None
 
 
-def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec) -> Unsupported | None:
+def refusal_in(
+    thrown: Sequence[Thrown], spec: EngineSpec, boots_in_baseline: Callable[[], bool] = lambda: False
+) -> Unsupported | None:
     """`thrown` are the exceptions that ended a boot."""
     setup = spec.setup
     if found := _said(NO_SUCH_ARCHITECTURE, thrown):
@@ -82,7 +84,7 @@ def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec) -> Unsupported | None
     if spec.dtype == "float16" and (found := _said(NO_FLOAT16, thrown)):
         return ruled_out(Reason.REFUSED, "the dtype", f"{found[0]}.")
 
-    if spec.model.recipe and spec.model.recipe.architecture and (misfit := _misfit(thrown, spec)):
+    if spec.model.recipe and spec.model.recipe.architecture and (misfit := _misfit(thrown, spec, boots_in_baseline)):
         return ruled_out(
             Reason.MODEL, "a configuration that the installed vLLM can read", f"{misfit.kind}: {misfit.words:.600}"
         )
