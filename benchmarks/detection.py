@@ -58,7 +58,8 @@ def misses(fault, planted, clean):
     reasons = {}
     for requirement in fault.caught_by:
         with_fault, without = (run["cases"][requirement]["status"] for run in (planted, clean))
-        if without != "pass":
+        # vLLM may refuse some of a case's schemas, and a fault in the others still turns it red.
+        if without != "pass" and clean["cases"][requirement].get("why") != "refused":
             reasons[requirement] = f"{without} without the fault"
         elif with_fault not in fault.statuses:
             reasons[requirement] = with_fault

@@ -36,7 +36,7 @@ class LogprobsClose:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item):
         if self.objects is None:
-            self.objects = not self._passes(item.funcargs["engine"].handle)
+            self.objects = not self._passes(item.funcargs["supplies"].handle)
 
     def _passes(self, engine):
         if engine.spec.setup.served:
