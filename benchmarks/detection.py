@@ -59,7 +59,10 @@ def misses(fault, planted, clean):
     for requirement in fault.caught_by:
         with_fault, without = (run["cases"][requirement]["status"] for run in (planted, clean))
         # vLLM may refuse some of a case's schemas, and a fault in the others still turns it red.
-        if without != "pass" and clean["cases"][requirement].get("why") != "refused":
+        is_partial = (
+            requirement.startswith("structured.schema-") and clean["cases"][requirement].get("why") == "refused"
+        )
+        if without != "pass" and not is_partial:
             reasons[requirement] = f"{without} without the fault"
         elif with_fault not in fault.statuses:
             reasons[requirement] = with_fault

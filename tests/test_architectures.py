@@ -90,7 +90,7 @@ def test_each_kind_is_served_and_judged(tmp_path):
 )
 def test_a_boot_that_the_suites_own_guess_may_have_ended_blames_nobody(model, error, file, why):
     thrown = Thrown(*error.split(": ", 1), CodeLine(file, 1, "load"), False)
-    refusal = refusal_in([thrown], EngineSpec(CPU, find_model(model), CPU.mode("eager"), "bfloat16"))
+    refusal = refusal_in([thrown], EngineSpec(CPU, find_model(model), CPU.mode("eager"), "bfloat16"), lambda: False)
     assert (refusal and refusal.record.why) == why
 
 

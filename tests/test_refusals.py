@@ -15,7 +15,8 @@ COMBINED, LORA = Setup.of([features.DRAFT_MODEL], combined=True), Setup.of([feat
 
 def why(error, setup=PLAIN, model="llama", dtype="bfloat16", function="load", file="/plugin/a.py", on_purpose=True):
     thrown = Thrown(*error.split(": ", 1), CodeLine(file, 1, function), on_purpose)
-    refusal = refusal_in([thrown], EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype, setup))
+    spec = EngineSpec(CPU, built_in_models()[model], CPU.mode("eager"), dtype, setup)
+    refusal = refusal_in([thrown], spec, lambda: False)
     return refusal and refusal.record.why
 
 

@@ -37,7 +37,7 @@ def headline(
     if only_regressions:
         rest = f", though {known:,} of them still fail" if known else ""
         return Answer(True, "No worse than the baseline", f"no case of {cases} has got worse{rest}")
-    found = f"nothing is unexpected in {cases}" + ("" if limits else f", which are the whole {profile} profile")
+    found = f"nothing is unexpected in {cases}" + ("" if limits else f", which cover the whole {profile} profile")
     found += ", and nothing is lost against the baseline" if has_baseline else ""
     found += f", with {counted(known, 'known failure')} of the vendor's" if known else ""
     return (

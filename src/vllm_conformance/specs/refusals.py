@@ -53,14 +53,14 @@ def _misfit(thrown: Sequence[Thrown], spec: EngineSpec, boots_in_baseline: Calla
     """vLLM may read keys or files that only the published checkpoint has, and a guessed configuration may be wrong."""
     recipe = spec.model.recipe
     assert recipe
-    # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
-    is_rough = recipe.is_rough and not boots_in_baseline()
 
     def may_be_ours(each: Thrown) -> bool:
         file = each.origin.file
         # A guessed configuration can also break what a layer or a plugin's own model demands of it.
         is_guessed_wrong = not recipe.has_reference and (each.kind == "AssertionError" or "/vllm/" not in file)
-        return bool(NOT_AS_PUBLISHED.search(each.words) or (is_rough and (OF_A_MODEL.search(file) or is_guessed_wrong)))
+        is_suspect = recipe.is_rough and (OF_A_MODEL.search(file) or is_guessed_wrong)
+        # If it boots in the baseline mode, the configuration is not what keeps it from booting in another.
+        return bool(NOT_AS_PUBLISHED.search(each.words) or (is_suspect and not boots_in_baseline()))
 
     return next(filter(may_be_ours, thrown), None)
 
@@ -70,9 +70,7 @@ def missing_kernel(thrown: Sequence[Thrown]) -> Unsupported | None:
     return ruled_out(Reason.REFUSED, "the model's quantisation", found[0]) if found else None
 
 
-def refusal_in(
-    thrown: Sequence[Thrown], spec: EngineSpec, boots_in_baseline: Callable[[], bool] = lambda: False
-) -> Unsupported | None:
+def refusal_in(thrown: Sequence[Thrown], spec: EngineSpec, boots_in_baseline: Callable[[], bool]) -> Unsupported | None:
     """`thrown` are the exceptions that ended a boot."""
     setup = spec.setup
     if found := _said(NO_SUCH_ARCHITECTURE, thrown):

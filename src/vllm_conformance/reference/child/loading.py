@@ -12,8 +12,9 @@ import transformers
 from safetensors.torch import load_file
 
 from vllm_conformance.core.errors import UsageError
+from vllm_conformance.models.checkpoint import DEQUANTIZED, Checkpoint
 from vllm_conformance.models.child import checkpoints, internlm2
-from vllm_conformance.models.child.tasks import Task
+from vllm_conformance.models.child.tasks import TASKS
 from vllm_conformance.reference.child import dequantizing
 from vllm_conformance.reference.child.activations import InputRounding, input_roundings
 
@@ -29,10 +30,14 @@ DELTA_RULE_CHUNK = 16
 
 
 def load(
-    selector: str, folder: Path, config: Any, task: Task, trust_remote_code: bool
+    selector: str, checkpoint: Checkpoint, config: Any, trust_remote_code: bool
 ) -> tuple[Any, dict[object, InputRounding]]:
     """The model, and how its quantised layers round their inputs."""
-    auto_class, scheme = getattr(transformers, task.auto_class), vars(config).pop("quantization_config", None)
+    auto_class = getattr(transformers, TASKS[checkpoint.task].auto_class)
+    folder, scheme = Path(checkpoint.path), vars(config).pop("quantization_config", None)
+    if checkpoint.has_dequantized:
+        folder, scheme = folder / DEQUANTIZED, None
+    checkpoints.require_memory(selector, checkpoints.file_sizes(folder))
     is_internlm2 = internlm2.ARCHITECTURE in (config.architectures or ())
     if scheme:
         dequantizing.require_followed(scheme)

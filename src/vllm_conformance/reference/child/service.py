@@ -16,7 +16,7 @@ import transformers
 
 from vllm_conformance.core.pooling import PoolingRequest
 from vllm_conformance.core.traffic import Floats
-from vllm_conformance.models.checkpoint import DEQUANTIZED, TEXT_ONLY, Checkpoint
+from vllm_conformance.models.checkpoint import TEXT_ONLY, Checkpoint
 from vllm_conformance.models.child import checkpoints, configs, describing, drafters, tokenizing, weights
 from vllm_conformance.models.child.tasks import TASKS, Transcription
 from vllm_conformance.models.recipes import Model
@@ -119,15 +119,10 @@ class ReferenceService(Service):
             lambda: transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
         )
         checkpoint = describing.describe(folder, config, model)
-        task = TASKS[checkpoint.task]
-        scored = folder / DEQUANTIZED if checkpoint.has_dequantized else folder
-        if checkpoint.has_dequantized:
-            vars(config).pop("quantization_config", None)
-        checkpoints.require_memory(model.selector, checkpoints.file_sizes(scored))
-        self._exact, self._inputs = loading.load(model.selector, scored, config, task, trust_remote_code)
+        self._exact, self._inputs = loading.load(model.selector, checkpoint, config, trust_remote_code)
         loading.shorten_delta_rule_chunks(self._exact)
         if checkpoint.task == TEXT_ONLY:  # Some models cannot do without their towers.
-            task.reference_logits(self._exact, torch.tensor([[3, 4]]), [[3, 4]])
+            TASKS[TEXT_ONLY].reference_logits(self._exact, torch.tensor([[3, 4]]), [[3, 4]])
         self._checkpoint = replace(checkpoint, scorer=f"{scorer_digest(folder, self._exact)} {model.overrides}")
         return self._checkpoint
 
