@@ -24,6 +24,7 @@ def register():
     from vllm import ModelRegistry
 
     ModelRegistry.register_model("Olmo2ForCausalLM", "acme_models:Olmo2")
+    ModelRegistry.register_model("MedusaModel", "acme_models:Medusa")
 """
 
 
@@ -45,17 +46,26 @@ def test_a_name_gives_the_model_that_runs_its_code_or_says_why_there_is_none():
         find_model("NoSuchForCausalLM")
 
 
-def test_standard_takes_what_a_plugin_replaces_and_release_what_has_code_for_each_vendor(tmp_path):
-    (tmp_path / "acme_models.py").write_text(REPLACING)
-    (info := tmp_path / "acme_models-1.dist-info").mkdir()
+def with_plugin(folder, source):
+    (folder / "acme_models.py").write_text(source)
+    (info := folder / "acme_models-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme-models\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nacme = acme_models:register\n")
+    return environment(folder, VC_CACHE=str(folder))
 
-    def models():
-        listed = suite("list", "--backend=cpu", env=environment(tmp_path, VC_CACHE=str(tmp_path))).stdout.split()
-        return {case_id.split("/")[1] for case_id in listed}
 
-    assert {name for name in models() if not name.islower()} == {"Olmo2ForCausalLM"}
+def test_doctor_says_where_a_plugin_fails_to_load(tmp_path):
+    result = suite("doctor", env=with_plugin(tmp_path, "def register():\n    import vllm.gone\n"))
+    assert result.returncode == 1
+    assert "a plugin fails as vLLM loads it" in result.stdout
+    assert "acme_models.py:2 in register" in result.stdout
+
+
+def test_standard_takes_what_a_plugin_replaces_and_release_what_has_code_for_each_vendor(tmp_path):
+    listed = suite("list", "--backend=cpu", env=with_plugin(tmp_path, REPLACING))
+    models = {case_id.split("/")[1] for case_id in listed.stdout.split()}
+    assert {name for name in models if not name.islower()} == {"Olmo2ForCausalLM"}
+    assert "the plugin's MedusaModel is not tested, as the suite builds no drafter" in listed.stderr
     assert "KimiLinearForCausalLM" in {case.model.name for case in plan(Selection("release", ("cpu",)))}
     assert all(case.model.name.islower() for case in plan(Selection("standard", ("cpu",))))
 

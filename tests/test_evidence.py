@@ -60,6 +60,11 @@ def test_a_model_whose_output_nobody_judged_is_not_proved_by_another(tmp_path, g
     assert f"{heading}:\n  cpu: the output of llama was not judged. The reference cannot follow it" in printed
 
 
+def test_a_model_that_no_engine_served_is_named(tmp_path, gate):
+    cases = [case(LLAMA), unsupported(LLAMA_BATCH, Reason.MODEL), unsupported(MISTRAL, Reason.MODEL)]
+    assert "Left out:\n  cpu: every case of mistral is unsupported" in gate(write_report(tmp_path, cases))[1]
+
+
 def test_a_refusal_is_said_once_and_is_not_called_worse_than_the_baseline(tmp_path, gate):
     old, new = (
         write_report(tmp_path / "old", [case(LLAMA)]),

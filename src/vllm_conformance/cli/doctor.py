@@ -8,8 +8,10 @@ import sys
 
 from vllm_conformance.backends import backend_for, known_backends
 from vllm_conformance.backends.declaration import Backend
+from vllm_conformance.core.errors import UsageError
 from vllm_conformance.core.paths import cache_root
 from vllm_conformance.drift.uses import installed_vllm, missing_from
+from vllm_conformance.planning.registry import architectures
 from vllm_conformance.pool.host import absence
 from vllm_conformance.pool.pool import EnginePool, Settings
 
@@ -23,7 +25,7 @@ DOWNGRADES = {
 
 
 def examine() -> int:
-    """Exit status 0 if some backend can run here, and vLLM has every name that the suite uses."""
+    """Exit status 0 if some backend can run here, its plugins load, and vLLM has every name that the suite uses."""
     # First, because asking the stack may be what a missing name breaks.
     lost = missing_from(vllm) if (vllm := installed_vllm()) else []
     if lost:
@@ -38,6 +40,11 @@ def examine() -> int:
     for need in stack.unmet_needs:
         needing = _needing(need, active) if active else []
         print(f"This stack does not have {need}, so these will be unsupported: {', '.join(needing)}.\n")
+    try:
+        own = [each for each in architectures() if each.is_from_plugin] if active and stack.plugin_packages else []
+    except UsageError as error:
+        print(f"No run can hold here: {error}")
+        return 1
     if stack.rehearsal:
         print(f"A run here is a rehearsal with {stack.rehearsal}, and is never conformant.\n")
     print("Installed")
@@ -51,6 +58,8 @@ def examine() -> int:
             print(f"  lacks {capability}: {reason}")
         for gap in active.limits.gaps:
             print(f"  lacks {gap}")
+        for each in own:
+            print(f"  a plugin's {each.name}: {each.coverage}")
         print(f"  next: vllm-conformance run --backend {active.name} --profile smoke")
     others = [backend for backend in known_backends().values() if absence(backend, stack)]
     print(f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}")

@@ -68,11 +68,25 @@ def unjudged(reports: Sequence[Report], named: bool) -> list[str]:
     for report in reports:
         if bool(report.selection.get("models")) == named:
             for case in (case for case in report.cases if case.get("why") == Reason.REFERENCE.why):
-                models[backend_of(case["id"]), case["clause"]][case["id"].split("/")[1]] = None
+                models[backend_of(case["id"]), case["clause"]][_model_of(case)] = None
     return [
         f"{backend}: the output of {some_of(list(names))} was not judged. {clause} {_WAY_OUT}"
         for (backend, clause), names in models.items()
     ]
+
+
+def unserved(reports: Sequence[Report]) -> list[str]:
+    """The models that no engine served, such as a plugin's own, which a long table would hide."""
+    lines = []
+    for backend, cases in cases_by_backend(reports).items():
+        tried = {_model_of(case) for case in served(cases) if case["status"] != "unsupported"}
+        if absent := list(dict.fromkeys(_model_of(case) for case in served(cases) if _model_of(case) not in tried)):
+            lines.append(f'{backend}: every case of {some_of(absent)} is unsupported, and "Not proved" says why')
+    return lines
+
+
+def _model_of(case: Record) -> str:
+    return str(case["id"].split("/")[1])
 
 
 def _is_foreseen(case: Record, is_named: bool, is_part: bool) -> bool:

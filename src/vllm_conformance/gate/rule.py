@@ -16,7 +16,15 @@ from vllm_conformance.gate.coverage import (
 )
 from vllm_conformance.gate.headline import BASELINE_REFUSED, REFUSED, headline
 from vllm_conformance.gate.losses import Loss, described_losses, losses
-from vllm_conformance.gate.proof import UNDECLARED, missing_proof, never_together, not_proved, undeclared, unjudged
+from vllm_conformance.gate.proof import (
+    UNDECLARED,
+    missing_proof,
+    never_together,
+    not_proved,
+    undeclared,
+    unjudged,
+    unserved,
+)
 from vllm_conformance.gate.tolerating import tolerate
 from vllm_conformance.gate.verdict import FIXED_UPSTREAM, caveats, fixed_upstream, known_causes, omissions, problems
 from vllm_conformance.results.reader import Report
@@ -58,7 +66,7 @@ def rule(
     if only_regressions:
         tolerate(baseline, reports)
     comparison, lost = compare(baseline, reports) if baseline else None, losses(baseline, reports)
-    left_out = [*unjudged(reports, named=False), *omissions(reports), *never_together(reports)]
+    left_out = [*unjudged(reports, named=False), *unserved(reports), *omissions(reports), *never_together(reports)]
     sections = [
         Section(REFUSED, refused, fails=True),
         Section("Problems", problems(reports), fails=True),

@@ -15,6 +15,9 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+from vllm_conformance.core.errors import UsageError
+from vllm_conformance.core.places import Thrown
+
 VENDORS = ("nvidia", "amd")
 
 
@@ -51,7 +54,10 @@ class Registered:
 
 
 def architectures() -> list[Registered]:
-    load_general_plugins()
+    try:
+        load_general_plugins()
+    except Exception as error:
+        raise UsageError(f"a plugin fails as vLLM loads it, so no engine can boot.\n{Thrown.of(error)}") from error
     tables = {
         found[1].lower().replace("_", " "): table
         for name, table in vars(registry).items()

@@ -56,9 +56,12 @@ def backends_own(profile: str) -> list[Model]:
 
 
 def unlisted(profile: str) -> list[str]:
-    """A plan can be listed without a vLLM that imports, so this is only a warning."""
-    cause = _own_architectures(profile)[1]
-    return [f"Warning: the backend's own architectures are not tested, as {cause}"] if cause else []
+    """A plan can be listed without a vLLM that imports, so these are only warnings."""
+    found, cause = _own_architectures(profile)
+    if cause:
+        return [f"Warning: the backend's own architectures are not tested, as {cause}"]
+    own = (each for each in found if each.is_from_plugin and each.why_not)
+    return [f"Warning: the plugin's {each.name} is not tested, as {each.why_not}." for each in own]
 
 
 @cache
