@@ -20,6 +20,11 @@ from vllm_conformance.api import (
     witness,
 )
 
+FORCED_EAGER = (
+    "The engine has enforce_eager, which the suite did not ask for. A plugin, the platform or vLLM has set it.",
+    'If you mean never to compile, see "Serve only some modes" in docs/extending.md.',
+)
+
 
 def watched_runs(engine, workloads):
     batches = workloads.watched_batches()
@@ -29,7 +34,9 @@ def watched_runs(engine, workloads):
 @requirement("execution", inside=True)
 def test_execution(engine, workloads):
     """Every step, on every rank, from batch 1 to the largest, MUST run in the requested mode or a declared fallback."""
-    assert_mode_ran(watched_runs(engine, workloads), engine.backend, engine.mode, engine.traits)
+    runs = watched_runs(engine, workloads)
+    is_forced = engine.facts.enforces_eager and not engine.facts.asked.get("enforce_eager")
+    assert_mode_ran(runs, engine.backend, engine.mode, engine.traits, *(FORCED_EAGER if is_forced else ()))
 
 
 @requirement("images", inside=True, where=for_models_that_are("vision"))

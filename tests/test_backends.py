@@ -129,3 +129,12 @@ def test_declarations_import_no_runtime():
     imported = subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split()
     assert "vllm_conformance.backends.hpu" in imported
     assert not {"vllm", "torch", "triton", "jax", "numpy"} & set(imported)
+
+
+@built_in
+def test_an_extension_may_keep_only_one_mode(backend):
+    for mode in (mode for mode in backend.modes if not mode.no_warmup):
+        acme = backend.extended("acme", modes=(mode,), default_mode=mode.name, baseline=None)
+        for trait in {fallback.trait for fallback in backend.fallbacks}:
+            inherited, own = backend.fallback(mode, [trait]), acme.fallback(mode, [trait])
+            assert (own and acme.served_as(own)) == (inherited and backend.served_as(inherited))

@@ -101,7 +101,9 @@ def test_a_secret_reaches_neither_a_cases_command_nor_a_refusal(tmp_path):
 
 def test_arguments_that_name_a_mode_or_a_dtype_select_it(capsys):
     assert main(["list", "--backend=cpu", "--engine-arg=enforce-eager=true", "--engine-arg=dtype=half"]) == 0
-    assert {tuple(line.split("/")[2:4]) for line in capsys.readouterr().out.split()} == {("eager", "float16")}
+    printed = capsys.readouterr()
+    assert {tuple(line.split("/")[2:4]) for line in printed.out.split()} == {("eager", "float16")}
+    assert "select only the mode eager, which is too little to ship on" in printed.err
     assert main(["list", "--backend=cpu", "--dtype=bf16", "--engine-arg=dtype=half"]) == 2
 
 

@@ -65,6 +65,13 @@ def test_a_model_that_no_engine_served_is_named(tmp_path, gate):
     assert "Left out:\n  cpu: every case of mistral is unsupported" in gate(write_report(tmp_path, cases))[1]
 
 
+def test_a_mode_that_did_not_serve_is_not_proved_by_its_passes(tmp_path, gate):
+    fell_back = case("cpu/llama/compile/bfloat16/mode.execution", "fail", kind="other-mode")
+    printed = gate(write_report(tmp_path, [case(LLAMA), fell_back]))[1]
+    assert "Left out:\n  cpu/llama/compile/bfloat16: the mode did not serve" in printed
+    assert "`explain` may find it" not in printed
+
+
 def test_a_refusal_is_said_once_and_is_not_called_worse_than_the_baseline(tmp_path, gate):
     old, new = (
         write_report(tmp_path / "old", [case(LLAMA)]),

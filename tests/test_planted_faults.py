@@ -50,7 +50,7 @@ QUICK = [
         "compiled: count_history.*'history' size mismatch at index 0. expected 32, actual 64",
     ),
     ("probe-blinded", "recompile.first-plain", "error", "these did not: dynamo"),
-    ("model-falls-back-to-eager", "mode.execution", "fail", "did not run in compile.*python-layers"),
+    ("model-falls-back-to-eager", "mode.execution", "fail", "did not run in compile.*python-layers.*enforce_eager"),
     ("graph-breaks-in-each-layer", "mode.whole-graph", "fail", "graph is broken at: mode.py in <lambda>"),
     ("settings-stay-with-row", "scheduling.field-presence-penalty", "fail", RULED_OUT),
     ("fp8-cache-wrong-scale", "scheduling.fp8-kv-cache", "fail", LOGPROBS_DIFFER),
@@ -162,6 +162,12 @@ def test_the_reference_takes_the_short_longrope_table_for_a_short_engine(tmp_pat
     recipe = recipe.replace("embeddings = 64", "embeddings = 60") + "[engine]\nmax_model_len = 60\n"
     (tmp_path / "short.toml").write_text(recipe)
     [case] = trial("", tmp_path / "short.toml", "eager", ["parity.decode"]).values()
+    assert case["status"] == "pass", case["message"]
+
+
+@pytest.mark.usefixtures("outcome")
+def test_a_plugins_own_worker_extension_is_kept():
+    [case] = trial("plugin-extends-its-workers", "llama", "eager", ["mode.execution"]).values()
     assert case["status"] == "pass", case["message"]
 
 

@@ -293,7 +293,17 @@ class Backend:
     def extended(self, name: str, **changes: Any) -> Backend:
         """A backend that differs only so. Tables are merged with this one's, and any other field is replaced."""
         changes |= {key: merged(getattr(self, key), changes.get(key, {})) for key in ("env", "engine_args")}
+        changes.setdefault("fallbacks", self._fallbacks_from(changes.get("modes", self.modes)))
         return replace(self, **changes, name=name, bases=(self.name, *self.bases))
+
+    def _fallbacks_from(self, modes: Sequence[Mode]) -> tuple[Fallback, ...]:
+        """vLLM may still fall back to a mode that can no longer be asked for."""
+        kept = [mode.name for mode in modes]
+        return tuple(
+            replace(each, modes=own, to=each.to if each.to in kept else self.served_as(each))
+            for each in self.fallbacks
+            if (own := tuple(name for name in each.modes if name in kept))
+        )
 
     def fallback(self, mode: Mode, traits: Collection[str]) -> Fallback | None:
         return next((each for each in self.fallbacks if each.trait in traits and mode.base_name in each.modes), None)

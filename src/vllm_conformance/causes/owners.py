@@ -31,6 +31,8 @@ def owner_of(cases: Sequence[Record], setting: Setting) -> Owner:
         return Owner(SUITE, "The suite could not ask or judge, which says nothing of the engine.")
     if first["id"].endswith("/mode.libraries"):
         return Owner(BACKEND, "Its declaration names that library.")
+    if first.get("kind") in ("other-mode", "ignored"):
+        return Owner(NOT_KNOWN, "vLLM, the platform or a plugin did not do as asked. The log often says which.")
     if first["status"] in ("crash", "blocked"):
         return _of_crash(first, setting)
     if kernel := next((case for case in cases if case["family"] == "kernel" and case.get("place")), None):

@@ -188,6 +188,7 @@ class EngineFacts:
     # vLLM's own words for each field of a request that it refuses because this engine speculates.
     refused_fields: dict[str, str] = field(default_factory=dict)
     breakable_graphs: bool = False
+    enforces_eager: bool = False
     # What the suite changed in this engine, by name.
     changes: dict[str, str] = field(default_factory=dict)
     # The arguments that the engine was given.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from vllm_conformance.core.cases import CORE_FAMILIES, FAMILIES
+from vllm_conformance.core.errors import OtherMode
 from vllm_conformance.core.meetings import spelt
 from vllm_conformance.core.unsupported import Reason
 from vllm_conformance.results.reader import Report, backend_of
@@ -83,6 +84,15 @@ def unserved(reports: Sequence[Report]) -> list[str]:
         if absent := list(dict.fromkeys(_model_of(case) for case in served(cases) if _model_of(case) not in tried)):
             lines.append(f'{backend}: every case of {some_of(absent)} is unsupported, and "Not proved" says why')
     return lines
+
+
+def modes_not_run(reports: Sequence[Report]) -> list[str]:
+    cells = (case["id"].rpartition("/")[0] for report in reports for case in report.cases if _ran_otherwise(case))
+    return [f"{cell}: the mode did not serve, so the passes there do not prove it" for cell in cells]
+
+
+def _ran_otherwise(case: Record) -> bool:
+    return case["id"].endswith("/mode.execution") and case.get("kind") == OtherMode.kind
 
 
 def _model_of(case: Record) -> str:

@@ -19,6 +19,7 @@ from vllm_conformance.gate.losses import Loss, described_losses, losses
 from vllm_conformance.gate.proof import (
     UNDECLARED,
     missing_proof,
+    modes_not_run,
     never_together,
     not_proved,
     undeclared,
@@ -66,7 +67,8 @@ def rule(
     if only_regressions:
         tolerate(baseline, reports)
     comparison, lost = compare(baseline, reports) if baseline else None, losses(baseline, reports)
-    left_out = [*unjudged(reports, named=False), *unserved(reports), *omissions(reports), *never_together(reports)]
+    left_out = [*unjudged(reports, named=False), *unserved(reports), *modes_not_run(reports)]
+    left_out += [*omissions(reports), *never_together(reports)]
     sections = [
         Section(REFUSED, refused, fails=True),
         Section("Problems", problems(reports), fails=True),

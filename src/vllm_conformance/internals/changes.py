@@ -13,11 +13,15 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from vllm_conformance.core.passing import pass_on
 from vllm_conformance.internals.toolchain import instruction_set
 from vllm_conformance.process.spares import spawn_from_spares
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 CHANGES = {
     "multiprocessing-off": "The engine core runs in the driver's process (VLLM_ENABLE_V1_MULTIPROCESSING=0).",
@@ -31,7 +35,8 @@ CHANGES = {
     "regional-compilation": "The suite wraps each layer in torch.compile, and sets Dynamo's cache limit as Gaudi does.",
     "decoder-start-token": "The config's decoder start token (Whisper's) is set to the first token of each prompt.",
 }
-WORKER_EXTENSION = "vllm_conformance.engine.child.worker.ConformanceExtension"
+# The name of the extension is all that reaches each worker, so it holds that of a plugin's own.
+WORKER_MODULE, BESIDE = "vllm_conformance.engine.child.worker", "ConformanceExtension+"
 _applied: set[str] = set()
 
 
@@ -45,9 +50,20 @@ def turn_multiprocessing_off() -> None:
     _applied.add("multiprocessing-off")
 
 
-def with_worker_extension(arguments: dict[str, Any]) -> dict[str, Any]:
+@cache
+def extend_workers() -> None:
+    """vLLM takes one extension, and a plugin may have its own. So the suite's joins it once the plugins have chosen."""
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    build = LLMEngine.__init__
+
+    def build_extended(engine: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        parallel = vllm_config.parallel_config
+        parallel.worker_extension_cls = f"{WORKER_MODULE}.{BESIDE}{parallel.worker_extension_cls.replace('.', '/')}"
+        pass_on(build, engine, vllm_config, *args, **kwargs)
+
+    LLMEngine.__init__ = build_extended
     _applied.add("worker-extension")
-    return arguments | {"worker_extension_cls": WORKER_EXTENSION}
 
 
 def prepare_worker() -> None:

@@ -50,7 +50,8 @@ class OfflineEngine:
         changes.turn_multiprocessing_off()  # Again, as a fork gets a new environment.
         if arguments.get("load_format") == SEEDED_WEIGHTS:
             importlib.import_module("vllm_conformance.internals.seeded_weights")
-        self._llm = LLM(**changes.with_worker_extension(arguments))
+        changes.extend_workers()
+        self._llm = LLM(**arguments)
         self._engine = self._llm.llm_engine
         self._core: EngineCore | None = getattr(self._engine.engine_core, "engine_core", None)
         self._task = task
@@ -89,6 +90,7 @@ class OfflineEngine:
             parallel=parallel_sizes(vars(config.parallel_config)),
             executor=type(core.model_executor).__name__ if core else "",
             connector=type(core.scheduler.get_kv_connector()).__name__ if core and self.has_connector else "",
+            enforces_eager=bool(config.model_config.enforce_eager),
             can_sleep=bool(config.model_config.enable_sleep_mode),
             state_cache_mode=getattr(config.cache_config, "mamba_cache_mode", ""),
             async_scheduling=bool(scheduler.async_scheduling),

@@ -44,7 +44,7 @@ def _lapses(mode: Mode, runs: Sequence[Run], traits: Collection[str]) -> list[st
     return lapses
 
 
-def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: Collection[str]) -> None:
+def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: Collection[str], *advice: str) -> None:
     fallback = backend.fallback(mode, traits)
     if "encoder-decoder" in traits:
         evidence.note("vLLM runs a step with encoder input uncompiled, so only decode steps are judged")
@@ -69,6 +69,7 @@ def assert_mode_ran(runs: Sequence[Run], backend: Backend, mode: Mode, traits: C
         "The requested mode did not serve the requests.",
         f"The engine is wrong: {len(lapses)} of {watched} steps did not run in {mode.name}.",
         *lapses[:2],
+        *advice,
         kind=OtherMode,
     )
 

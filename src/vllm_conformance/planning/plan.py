@@ -45,7 +45,14 @@ def idle_selectors(selection: Selection) -> list[str]:
             raise UsageError(f"the other selectors leave backend {backend} no case; run it apart")
     names = (*(model.name for model in selection.models), *selection.modes, *selection.dtypes, *selection.checks)
     idle = [f"Warning: the other selectors leave {name} no case." for name in names if name not in planned]
-    return idle + ([] if selection.models else unlisted(selection.profile))
+    backends = (known_backends()[name] for name in dict.fromkeys(id.backend for id in ids))
+    narrowing = [
+        f"Warning: the engine arguments select only the mode {mode.name}, which is too little to ship on. "
+        'If you serve no other, see "Serve only some modes" in docs/extending.md.'
+        for backend in backends
+        if len(backend.modes) > 1 and not selection.modes and (mode := backend.mode_asked_by(selection.arguments))
+    ]
+    return idle + narrowing + ([] if selection.models else unlisted(selection.profile))
 
 
 def whole_profile(backend: str, name: str) -> list[str]:

@@ -96,6 +96,8 @@ class Recorder:
         self._plan, earlier = plan, self._earlier
         if not (earlier and earlier.of_type("plan")):
             self._open().write(plan)
+            for warning in self._warnings:  # Again at the end, but by then the time is spent.
+                self._context.notices.say(warning)
             if not self._context.options["report"]:
                 self._context.notices.say(f"the report goes to {self._directory}")
             return

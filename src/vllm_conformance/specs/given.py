@@ -18,7 +18,7 @@ SET_ASIDE = {
         "ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs enable_ssl_refresh"
     ),
     "the suite reads vLLM's statistics": "disable_log_stats",
-    "the suite's probes take that place": "worker_extension_cls",
+    "no case calls its methods": "worker_extension_cls",
     "the suite sends nothing anywhere": "otlp_traces_endpoint collect_detailed_traces",
     "it would show on the server's command line, so set HF_TOKEN instead": "hf_token",
     "--engine-config names the file": "config",

@@ -75,6 +75,22 @@ def rotary_falls_back_to_native():
                 module._forward_method = module.forward_native
 
 
+class PluginsExtension:
+    def set_up(self):
+        """The plugin's engine cannot serve without it."""
+
+
+@harness_plant("plugin-extends-its-workers")
+def plugin_extends_its_workers():
+    @before(f"{ENGINE_ARGS}.create_engine_config")
+    def _(arguments, *args):
+        arguments.worker_extension_cls = arguments.worker_extension_cls or f"{__name__}.PluginsExtension"
+
+    @before("vllm.v1.engine.llm_engine:LLMEngine.add_request")
+    def _(engine, *args):
+        engine.collective_rpc("set_up")
+
+
 @harness_plant("host-waits-in-each-layer")
 def host_waits_in_each_layer():
     @before("vllm.model_executor.models.llama:LlamaMLP.forward")

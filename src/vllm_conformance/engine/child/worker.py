@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from vllm_conformance.core.facts import ArgumentsInForce, Compiled, Rank, ServedLayer, WrappingTrial
+from vllm_conformance.core.passing import pass_on
 from vllm_conformance.core.places import Thrown
 from vllm_conformance.core.tables import leaves
 from vllm_conformance.engine import protocol
@@ -56,6 +58,15 @@ class ConformanceExtension:
             if isinstance(question, protocol.TryOperator):
                 return encode(Raised.of(crash_or_own_fault(error)))
             return encode(Raised.of(own_fault(f"The suite's probe {type(question).__name__} failed", error)))
+
+
+@cache
+def __getattr__(name: str) -> type:
+    """The extension that `changes.extend_workers` has named."""
+    if not name.startswith(changes.BESIDE):
+        raise AttributeError(name)
+    own = name.removeprefix(changes.BESIDE).replace("/", ".")
+    return type(name, (ConformanceExtension, *([pass_on(pkgutil.resolve_name, own)] if own else [])), {})
 
 
 class Agent:
