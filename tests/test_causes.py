@@ -92,12 +92,18 @@ def test_two_operators_are_two_causes_and_a_drafted_entry_each(tmp_path, capsys)
             {"selection": {"arguments": {"block_size": 3}}},
             "the configuration's",
         ),
-        ({"status": "error", "clause": "The suite raised."}, {}, "the suite's"),
+        ({"status": "error", "clause": "The check raised."}, {}, "the suite's"),
     ],
 )
 def test_an_owner_needs_evidence(tmp_path, fields, setting, owner):
     [cause] = causes(tmp_path, lambda *cell: cell[2] == "batch.single" and {"status": "crash"} | fields, **setting)
     assert cause.owner.name == owner
+
+
+def test_an_error_in_a_vendors_check_is_not_called_the_suites(tmp_path):
+    report = write_report(tmp_path, [case("cpu/llama/eager/bfloat16/acme_checks.traces", "error")])
+    [cause] = causes_in([read_report(report)])
+    assert cause.owner.name == "not known"
 
 
 def test_every_view_leads_with_the_verdict_and_has_the_same_cause(tmp_path, capsys):
@@ -119,7 +125,7 @@ def test_every_view_leads_with_the_verdict_and_has_the_same_cause(tmp_path, caps
         (ruled_out("top-k"), 1),
         ({"status": "crash"} | crash("a.py:1 in f"), 1),
         ({"status": "unsupported", "clause": "It lacks it."}, 1),
-        ({"status": "error", "clause": "The suite raised."}, 1),
+        ({"status": "error", "clause": "The check raised."}, 1),
     ],
 )
 def test_only_what_is_worse_than_in_the_baseline_fails(tmp_path, capsys, now, status):

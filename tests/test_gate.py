@@ -219,7 +219,13 @@ def test_a_narrowed_run_cannot_pass_for_a_profile(gate):
 
 @pytest.mark.parametrize(
     ("suite", "gone", "size", "status"),
-    [("new", MISTRAL, 1, 0), ("old", MISTRAL, 1, 1), ("new", MISTRAL, 2, 1), ("new", LLAMA_COMPILED, 1, 1)],
+    [
+        ("new", MISTRAL, 1, 0),
+        ("old", MISTRAL, 1, 1),
+        ("new", MISTRAL, 2, 1),
+        ("new", LLAMA_COMPILED, 1, 1),
+        ("new", "cpu/llama/eager/bfloat16/acme_checks.traces", 1, 1),
+    ],
 )
 def test_a_case_that_a_later_suite_no_longer_plans_has_not_vanished(gate, suite, gone, size, status):
     def by(code):

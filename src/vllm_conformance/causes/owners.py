@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from vllm_conformance.causes.setting import Setting
+from vllm_conformance.core.cases import FAMILIES
 from vllm_conformance.results.records import Record
 from vllm_conformance.results.ruling import Owner
 
@@ -26,6 +27,10 @@ def owner_of(cases: Sequence[Record], setting: Setting) -> Owner:
     if first.get("kind") == "unproved":
         return Owner(
             NOT_KNOWN, "The workload may be too weak for this engine, or the engine may not do as it was asked."
+        )
+    if first["status"] == "error" and not any(case["family"] in FAMILIES for case in cases):
+        return Owner(
+            NOT_KNOWN, "Only checks that you added meet it. Its message shows whether they or the suite erred."
         )
     if first["status"] == "error":
         return Owner(SUITE, "The suite could not ask or judge, which says nothing of the engine.")

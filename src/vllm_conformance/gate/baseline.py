@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from vllm_conformance.core.cases import FAMILIES
 from vllm_conformance.gate.coverage import shortfalls
 from vllm_conformance.gate.verdict import describe
 from vllm_conformance.results.identity import differences, disagreements, identity_of
@@ -31,9 +32,11 @@ def compare(baseline: Sequence[Report], reports: Sequence[Report]) -> Comparison
     left_out = {case_id for report in reports for case_id in report.left_out}
     # A mode that is gone altogether was taken out of the declaration, and not out of the profile.
     replanned = dict.fromkeys(map(_mode_of, current), 0) if _is_replanned(baseline, reports) else {}
+    # Nor does a release of the suite take away all the checks in a vendor's file.
+    families = {*FAMILIES, *(case["family"] for case in current.values())}
     for case_id, old in earlier.items():
         case, was = current.get(case_id), old["status"]
-        if case is None and _mode_of(case_id) in replanned:
+        if case is None and _mode_of(case_id) in replanned and old["family"] in families:
             replanned[_mode_of(case_id)] += 1
         elif case is None:
             comparison.vanished += [] if case_id in left_out else [f"{case_id} (was {was})"]

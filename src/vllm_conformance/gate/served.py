@@ -12,7 +12,7 @@ from vllm_conformance.results.text import some_of
 
 def implementations(reports: Sequence[Report]) -> list[str]:
     """Whose model code served: vLLM's own, or Transformers' with vLLM's layers put into it."""
-    owners = {"vllm": "vLLM's or its plugin's own code", "transformers": "Transformers' code"}
+    owners = {"vllm": "a model class that vLLM or a plugin registers", "transformers": "Transformers' code"}
     models: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for boot in (boot for report in reports for boot in report.of_type("boot")):
         if boot.get("driver") == "stepwise" and (kind := (boot.get("resolved") or {}).get("model_implementation")):
@@ -40,7 +40,10 @@ def libraries(reports: Sequence[Report]) -> Iterator[str]:
             yield f"{backend}: libraries {', '.join(f'{name} {version}' for name, version in sorted(own.items()))}"
         if total := len(layers[backend]):
             if idle := sorted(plugins[backend] - own.keys()):
-                yield f"{backend}: no layer or operator came from the installed plugin {', '.join(idle)}"
+                yield (
+                    f"{backend}: no layer or operator came from the installed plugin {', '.join(idle)}. "
+                    'To prove that it works, see "Test what a request turns on" in docs/extending.md'
+                )
             by_library = Counter(name for layer in layers[backend] for name in layer.libraries)
             parts = ", ".join(f"{name} {count / total:.0%}" for name, count in by_library.most_common())
             share = sum(bool(layer.libraries) for layer in layers[backend]) / total

@@ -34,7 +34,7 @@ class Server:
         return reply, unrest
 
     def post(self, path: str, wav: bytes | None = None, **fields: object) -> Json:
-        """The answer of a route that gives no completions, to a valid request."""
+        """The answer to a valid request, as the server gives it."""
         with self._http() as driver:
             return driver.post(path, fields, wav)
 

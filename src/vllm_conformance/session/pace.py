@@ -13,6 +13,8 @@ from vllm_conformance.session.context import Context
 from vllm_conformance.session.distribution import case_id_in
 
 EVERY_SECONDS = 30.0
+# The first cases also pay for imports, so this much work counts as having gone at the expected pace.
+ASSUMED_SECONDS = 30.0
 
 
 class Pace:
@@ -43,7 +45,8 @@ class Pace:
         now = time.monotonic()
         if now - self._said > EVERY_SECONDS and self._done and (case := case_id_in(nodeid)):
             self._said = now
-            seconds = min(sum(self._left.values()) * (now - self._began) / self._done, self._context.deadline - now)
+            slowness = (now - self._began + ASSUMED_SECONDS) / (self._done + ASSUMED_SECONDS)
+            seconds = min(sum(self._left.values()) * slowness, self._context.deadline - now)
             count = f"{self._total - len(self._left):,} of {self._total:,} cases done"
             self._context.notices.say(f"{count}, about {max(1, round(seconds / 60))} min left; running {case}")
 

@@ -169,7 +169,7 @@ def _outcome(error: BaseException) -> Outcome:
     if isinstance(error, UsageError):
         return SuiteError("The case could not be run.", str(error))
     stack = "".join(traceback.format_exception(error, limit=-6))
-    return SuiteError(f"The suite raised {type(error).__name__}.", stack)
+    return SuiteError(f"The check raised {type(error).__name__}.", stack)
 
 
 def _show(report: pytest.TestReport, record: Record) -> None:
