@@ -65,6 +65,11 @@ def test_a_model_that_no_engine_served_is_named(tmp_path, gate):
     assert "Left out:\n  cpu: every case of mistral is unsupported" in gate(write_report(tmp_path, cases))[1]
 
 
+def test_a_vendors_own_checks_are_named(tmp_path, gate):
+    printed = gate(write_report(tmp_path, [case(LLAMA), case("cpu/llama/eager/bfloat16/acme_checks.traces")]))[1]
+    assert "Your own checks:\n  cpu: 1 of 1 case passed (acme_checks.traces)" in printed
+
+
 def test_a_mode_that_did_not_serve_is_not_proved_by_its_passes(tmp_path, gate):
     fell_back = case("cpu/llama/compile/bfloat16/mode.execution", "fail", kind="other-mode")
     printed = gate(write_report(tmp_path, [case(LLAMA), fell_back]))[1]

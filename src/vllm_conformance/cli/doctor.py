@@ -61,10 +61,11 @@ def examine() -> int:
         for each in own:
             print(f"  a plugin's {each.name}: {each.coverage}")
         print(f"  next: vllm-conformance run --backend {active.name} --profile smoke")
-    others = [backend for backend in known_backends().values() if absence(backend, stack)]
-    print(f"\n{'The others cannot run' if active else 'No backend can run'} here: {absence(others[0], stack)}")
-    for backend in others:
-        print(f"  {backend.name:{max(len(each.name) for each in others)}}  {backend.setup_hint}")
+    else:
+        others = list(known_backends().values())
+        print(f"\nNo backend can run here: {absence(others[0], stack)}")
+        for backend in others:
+            print(f"  {backend.name:{max(len(each.name) for each in others)}}  {backend.setup_hint}")
 
     warnings = [
         f"{name} is set: it {effect}."

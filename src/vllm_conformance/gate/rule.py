@@ -81,6 +81,7 @@ def rule(
         Section(UNDECLARED, undeclared(reports), fails=False),
         Section("Left out", left_out, fails=False),
         Section("Not proved", not_proved(reports), fails=False, is_detail=True),
+        Section("Your own checks", [*served.added_checks(reports)], fails=False),
         Section("What served", [*served.implementations(reports), *served.libraries(reports)], fails=False),
         Section("What the suite set", [*served.settings(reports)], fails=False, is_detail=True),
         Section("Notes", _notes(reports, baseline, comparison), fails=False, is_detail=True),

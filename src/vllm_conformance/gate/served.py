@@ -5,9 +5,28 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from vllm_conformance.core.cases import FAMILIES
 from vllm_conformance.core.census import LayerCode
 from vllm_conformance.results.reader import Report, backend_of
-from vllm_conformance.results.text import some_of
+from vllm_conformance.results.records import Record, standing
+from vllm_conformance.results.text import counted, some_of
+
+_ADD_A_CHECK = '. To prove that it works, see "Test what a request turns on" in docs/extending.md'
+
+
+def added_checks(reports: Sequence[Report]) -> Iterator[str]:
+    """A vendor's few cases would be lost among the suite's."""
+    for backend, cases in _added(reports).items():
+        names = some_of(list(dict.fromkeys(case["id"].rpartition("/")[2] for case in cases)))
+        passed = sum(standing(case) == "pass" for case in cases)
+        yield f"{backend}: {passed:,} of {counted(len(cases), 'case')} passed ({names})"
+
+
+def _added(reports: Sequence[Report]) -> dict[str, list[Record]]:
+    found: dict[str, list[Record]] = {}
+    for case in (case for report in reports for case in report.cases if case["family"] not in FAMILIES):
+        found.setdefault(backend_of(case["id"]), []).append(case)
+    return found
 
 
 def implementations(reports: Sequence[Report]) -> list[str]:
@@ -40,10 +59,8 @@ def libraries(reports: Sequence[Report]) -> Iterator[str]:
             yield f"{backend}: libraries {', '.join(f'{name} {version}' for name, version in sorted(own.items()))}"
         if total := len(layers[backend]):
             if idle := sorted(plugins[backend] - own.keys()):
-                yield (
-                    f"{backend}: no layer or operator came from the installed plugin {', '.join(idle)}. "
-                    'To prove that it works, see "Test what a request turns on" in docs/extending.md'
-                )
+                advice = "" if backend in _added(reports) else _ADD_A_CHECK
+                yield f"{backend}: no layer or operator came from the installed plugin {', '.join(idle)}{advice}"
             by_library = Counter(name for layer in layers[backend] for name in layer.libraries)
             parts = ", ".join(f"{name} {count / total:.0%}" for name, count in by_library.most_common())
             share = sum(bool(layer.libraries) for layer in layers[backend]) / total
