@@ -1,5 +1,7 @@
 """Nothing compiles, and no graph is captured, once the engine's warmup has ended."""
 
+from collections import Counter
+
 from vllm_conformance.api import (
     IMAGE_SIZES,
     EngineFailure,
@@ -141,14 +143,22 @@ def test_cache_limit(engine, workloads):
     witness("the probe sees the limit when it is forced", engine.inside.sees_cache_limit())
 
 
+def too_shallow_to_repeat(layers, types):
+    """Most configurations name no kinds of layer, and then the longest list of layers counts as one kind."""
+    depths = Counter(layer.name.rpartition(".")[0] for layer in layers)
+    kinds = types or [None] * max(depths.values(), default=0)
+    return bool(kinds) and len({*kinds[1:]}) == len(kinds[1:])
+
+
 @requirement("depth", stage=Stage.UNTOUCHED_ENGINE, inside=True, where=lambda scope: bool(scope.mode.regional))
 def test_depth(engine, reference, workloads):
     """Regional graphs MUST NOT grow in number with depth: a layer MUST reuse those of an earlier one of its kind."""
-    if (types := reference.checkpoint.layer_types) and len({*types[1:]}) == len(types[1:]):
-        raise ruled_out(Reason.MODEL, "two layers of one kind after its first")
     seen = survey(engine, workloads)
     engine.inside.require_model()
     layers = max(seen["layers"], key=lambda layers: sum(len(layer.graphs) for layer in layers), default=[])
+    types = reference.checkpoint.layer_types
+    if too_shallow_to_repeat(layers, types):
+        raise ruled_out(Reason.MODEL, "two layers of one kind after its first")
     repeats = repeated_layers(layers, types)
     measure("graphs", sum(len(layer.graphs) for layer in layers))
     own = [

@@ -106,3 +106,14 @@ def test_a_notice_of_a_long_wait_has_a_line_of_its_own(tmp_path, jobs):
         re.fullmatch(r"\[cpu/llama/eager/bfloat16/mode\.\w+: importing vLLM \(\d+ s\)\]", line) for line in notices
     )
     assert not result.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("layers", "status"), [(2, "unsupported"), (3, "pass")])
+def test_a_model_too_shallow_to_repeat_a_layer_raises_no_alarm(tmp_path, layers, status):
+    recipe, report = tmp_path / "shallow.toml", tmp_path / "report"
+    recipe.write_text(f'model_type = "llama"\n[config]\nnum_hidden_layers = {layers}\n')
+    selectors = ("--backend=cpu", f"--model={recipe}", "--mode=regional", "--check=recompile.depth")
+    result = suite("run", *selectors, "--report", report)
+    assert report.exists(), result.stderr
+    assert by_requirement(report)["recompile.depth"]["status"] == status
